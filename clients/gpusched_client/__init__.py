@@ -1,0 +1,1 @@
+"""The Python API. Programs reach it as `import gpusched`."""

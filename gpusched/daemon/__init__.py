@@ -1,0 +1,1 @@
+"""The process around the scheduler: sockets, identity and child processes."""

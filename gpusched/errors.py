@@ -1,0 +1,45 @@
+"""Every error that gpusched raises. Each says what happened, to what, and what to do."""
+
+
+class Error(Exception):
+    """The base of all gpusched errors."""
+
+
+class ConfigError(Error):
+    """A setting is unknown or has a bad value."""
+
+
+class CompileError(Error):
+    """The source does not compile, or has no such kernel."""
+
+
+class ArgumentError(Error):
+    """An argument does not match the kernel's signature. Nothing was queued."""
+
+
+class LaunchError(Error):
+    """The launch exceeds a limit of the kernel or of the device."""
+
+
+class KernelFault(Error):
+    """The kernel crashed: an illegal address, a failed assert or a trap."""
+
+
+class OutOfMemory(Error):
+    """The job needs more memory than there is."""
+
+
+class DataLost(Error):
+    """An array that a job was writing in place can no longer be trusted."""
+
+
+class Unavailable(Error):
+    """No daemon answers, or it has no usable device."""
+
+
+class Denied(Error):
+    """The daemon does not allow this."""
+
+
+class ProtocolError(Error):
+    """A message is malformed, or comes from another version of gpusched."""

@@ -1,0 +1,93 @@
+"""A kernel on its way from source to binary, and what the compiler reports about it."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+CPU_TARGET = "cpu"  # every other target is a card's architecture, such as "sm_90"
+MAX_SOURCE_BYTES = 16 << 20  # a source with all its headers, or a binary
+
+
+class Source(Struct, frozen=True):
+    """All that a compile depends on. The compiler opens no file of the user's."""
+
+    path: str  # the main file's name in `files`, which messages quote
+    files: dict[str, str] = {}  # the main file and the local headers that it reaches
+    kernel: str | None = None  # as in C++; None asks for the only one
+    options: tuple[str, ...] = ()
+    binary: bytes = b""  # PTX, cubin or fatbin, in place of `files`
+    signature: str | None = None  # declared by the user, for a binary
+
+
+class Kind(StrEnum):
+    BOOL = "bool"
+    INT = "int"  # an enum is its underlying integer
+    UINT = "uint"
+    FLOAT = "float"  # half, float and double
+    BFLOAT16 = "bfloat16"
+    COMPLEX = "complex"
+    VECTOR = "vector"  # float4, uchar3, dim3: `count` times `element`
+    ARRAY = "array"  # T[count], as a field, a variable or a pointee
+    STRUCT = "struct"
+    POINTER = "pointer"
+    VOID = "void"
+    OPAQUE = "opaque"  # only its size is known
+
+
+class Type(Struct, frozen=True, omit_defaults=True):
+    kind: Kind
+    name: str  # as C++ spells it, for messages: "const float*"
+    size: int
+    align: int
+    const: bool = False
+    element: "Type | None" = None  # what a pointer points to, or a vector or an array holds
+    count: int = 0
+    fields: "tuple[Field, ...]" = ()
+
+
+class Field(Struct, frozen=True):
+    """A struct's member, or a kernel's parameter at its place in the parameter block."""
+
+    name: str  # empty where the source gives none
+    offset: int
+    type: Type
+
+
+class Variable(Struct, frozen=True):
+    """A `__constant__` or `__device__` variable of the user's that the kernel's module holds."""
+
+    name: str  # as in C++
+    symbol: str  # as the module knows it
+    type: Type
+    constant: bool  # `__constant__`, so that only the host can change it
+
+
+class KernelInfo(Struct, frozen=True):
+    """What one kernel takes and needs, once compiled for one target."""
+
+    name: str
+    parameters: tuple[Field, ...]
+    registers: int  # a thread
+    static_shared: int  # bytes a block
+    local_bytes: int  # a thread's stack frame
+    spilled_bytes: int
+    launch_bound: int  # threads a block, from `__launch_bounds__`; 0 where it has none
+    axes: str  # those of "xyz" along which it reads a thread or block index
+    block_sensitive: bool  # it uses shared memory or block barriers
+    prints: bool = False
+    allocates: bool = False  # it calls malloc or new on the device
+    cooperative: bool = False  # it has a grid-wide barrier
+    launches: bool = False  # it launches other kernels
+    variables: tuple[Variable, ...] = ()
+
+    @property
+    def parameter_bytes(self) -> int:
+        return max((field.offset + field.type.size for field in self.parameters), default=0)
+
+
+class Binary(Struct, frozen=True):
+    """A kernel that a device of one target can load."""
+
+    info: KernelInfo
+    symbol: str
+    image: bytes  # what cuModuleLoadData takes, or a shared object for the CPU device

@@ -1,0 +1,1 @@
+"""Who runs what, and when: a state machine with no sockets and no clock."""

@@ -1,0 +1,1 @@
+"""The processes that manage a device, run jobs on it, and compile for it."""

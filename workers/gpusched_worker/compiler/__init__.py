@@ -1,0 +1,1 @@
+"""From source to a binary and the signature that its arguments are checked against."""

@@ -1,0 +1,1 @@
+"""A device that executes CUDA C++ on one core of the host."""

@@ -1,0 +1,73 @@
+"""The seam between the pipeline and whatever executes kernels.
+
+Addresses are plain integers, for the host's memory and the device's alike. Work on one stream
+happens in order. A device may do it later (a card) or before the call returns (the CPU device).
+"""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from gpusched.protocol.devices import DeviceInfo, Dim3
+from gpusched.protocol.kernels import Binary
+
+Stream = Any
+Event = Any
+
+
+class Ruined(Exception):
+    """A kernel faulted, and this process cannot use the device again."""
+
+
+class Module(Protocol):
+    """One loaded copy of a kernel, with its own `__constant__` and `__device__` variables."""
+
+    def launcher(
+        self, parameters: int, grid: Dim3, block: Dim3, shared: int, stream: Stream
+    ) -> Callable[[], None]:
+        """A function that launches once a call, and raises LaunchError where it cannot.
+
+        `parameters` is the address of an array of pointers, one to each argument. Each launch
+        reads the arguments before it returns.
+        """
+
+    def variable(self, symbol: str) -> int:
+        """The address of one of the module's variables."""
+
+    def close(self) -> None: ...
+
+
+class Device(Protocol):
+    info: DeviceInfo
+
+    def load(self, binary: Binary) -> Module: ...
+
+    def pin(self, address: int, size: int) -> None:
+        """Let copies reach this host memory without the calling thread's help."""
+
+    def unpin(self, address: int) -> None: ...
+
+    def allocate(self, size: int, stream: Stream) -> int:
+        """Pooled memory with any contents, aligned to 256 bytes. Raises OutOfMemory."""
+
+    def free(self, address: int, stream: Stream) -> None: ...
+
+    def trim(self) -> None:
+        """Give back what the pool holds unused."""
+
+    def copy(self, target: int, source: int, size: int, stream: Stream) -> None: ...
+
+    def zero(self, address: int, size: int, stream: Stream) -> None: ...
+
+    def new_stream(self) -> Stream: ...
+
+    def new_event(self) -> Event: ...
+
+    def record(self, event: Event, stream: Stream) -> None: ...
+
+    def wait(self, event: Event, stream: Stream) -> None:
+        """Hold the stream's later work until the event, without holding the caller."""
+
+    def reached(self, event: Event) -> bool: ...
+
+    def elapsed(self, start: Event, end: Event) -> float:
+        """Seconds between two events that have been reached."""

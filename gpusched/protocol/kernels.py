@@ -12,7 +12,7 @@ class Source(Struct, frozen=True):
     """All that a compile depends on. The compiler opens no file of the user's."""
 
     path: str  # the main file's name in `files`, which messages quote
-    files: dict[str, str] = {}  # the main file and the local headers that it reaches
+    files: dict[str, str] = {}  # the main file and its local headers, included by these names
     kernel: str | None = None  # as in C++; None asks for the only one
     options: tuple[str, ...] = ()
     binary: bytes = b""  # PTX, cubin or fatbin, in place of `files`
@@ -21,8 +21,9 @@ class Source(Struct, frozen=True):
 
 class Kind(StrEnum):
     BOOL = "bool"
-    INT = "int"  # an enum is its underlying integer
+    INT = "int"
     UINT = "uint"
+    ENUM = "enum"  # an integer of either sign
     FLOAT = "float"  # half, float and double
     BFLOAT16 = "bfloat16"
     COMPLEX = "complex"
@@ -31,14 +32,14 @@ class Kind(StrEnum):
     STRUCT = "struct"
     POINTER = "pointer"
     VOID = "void"
-    OPAQUE = "opaque"  # only its size is known
+    TEXTURE = "texture"
+    OPAQUE = "opaque"  # only its size is known: a union, bit fields, an undeclared parameter
 
 
 class Type(Struct, frozen=True, omit_defaults=True):
     kind: Kind
     name: str  # as C++ spells it, for messages: "const float*"
     size: int
-    align: int
     const: bool = False
     element: "Type | None" = None  # what a pointer points to, or a vector or an array holds
     count: int = 0
@@ -60,6 +61,7 @@ class Variable(Struct, frozen=True):
     symbol: str  # as the module knows it
     type: Type
     constant: bool  # `__constant__`, so that only the host can change it
+    used: bool  # by this kernel
 
 
 class KernelInfo(Struct, frozen=True):
@@ -72,13 +74,18 @@ class KernelInfo(Struct, frozen=True):
     local_bytes: int  # a thread's stack frame
     spilled_bytes: int
     launch_bound: int  # threads a block, from `__launch_bounds__`; 0 where it has none
-    axes: str  # those of "xyz" along which it reads a thread or block index
+    thread_axes: str  # those of "xyz" along which it reads threadIdx
+    block_axes: str  # and blockIdx
     block_sensitive: bool  # it uses shared memory or block barriers
     prints: bool = False
     allocates: bool = False  # it calls malloc or new on the device
     cooperative: bool = False  # it has a grid-wide barrier
-    launches: bool = False  # it launches other kernels
     variables: tuple[Variable, ...] = ()
+
+    @property
+    def signature(self) -> str:
+        parameters = (f"{field.type.name} {field.name}".strip() for field in self.parameters)
+        return f"{self.name}({', '.join(parameters)})"
 
     @property
     def parameter_bytes(self) -> int:
@@ -90,4 +97,24 @@ class Binary(Struct, frozen=True):
 
     info: KernelInfo
     symbol: str
-    image: bytes  # what cuModuleLoadData takes, or a shared object for the CPU device
+    image: bytes  # a cubin, or a shared object for the CPU device
+
+
+class Occupancy(Struct, frozen=True):
+    block: int  # threads
+    blocks: int  # resident on one multiprocessor at a time
+    fraction: float  # of the threads that a multiprocessor can hold
+    limited_by: tuple[str, ...]
+
+
+class KernelReport(Struct, frozen=True):
+    info: KernelInfo
+    largest_block: int
+    occupancy: tuple[Occupancy, ...]
+
+
+class Inspection(Struct, frozen=True):
+    architecture: str
+    kernels: tuple[KernelReport, ...]
+    templates: tuple[str, ...]  # kernels that need template arguments before they compile
+    ptx: str

@@ -7,7 +7,8 @@ happens in order. A device may do it later (a card) or before the call returns (
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from gpusched.protocol.devices import DeviceInfo, Dim3
+from gpusched.protocol.devices import DeviceInfo
+from gpusched.protocol.jobs import Launch, Texture
 from gpusched.protocol.kernels import Binary
 
 Stream = Any
@@ -21,9 +22,7 @@ class Ruined(Exception):
 class Module(Protocol):
     """One loaded copy of a kernel, with its own `__constant__` and `__device__` variables."""
 
-    def launcher(
-        self, parameters: int, grid: Dim3, block: Dim3, shared: int, stream: Stream
-    ) -> Callable[[], None]:
+    def launcher(self, launch: Launch, parameters: int, stream: Stream) -> Callable[[], None]:
         """A function that launches once a call, and raises LaunchError where it cannot.
 
         `parameters` is the address of an array of pointers, one to each argument. Each launch
@@ -41,6 +40,9 @@ class Device(Protocol):
 
     def load(self, binary: Binary) -> Module: ...
 
+    def reserve(self, heap: int, stack: int) -> None:
+        """Bytes for `malloc` in kernels and for each thread's stack; 0 leaves one as it is."""
+
     def pin(self, address: int, size: int) -> None:
         """Let copies reach this host memory without the calling thread's help."""
 
@@ -57,6 +59,14 @@ class Device(Protocol):
     def copy(self, target: int, source: int, size: int, stream: Stream) -> None: ...
 
     def zero(self, address: int, size: int, stream: Stream) -> None: ...
+
+    def new_texture(self, texture: Texture, source: int, stream: Stream) -> int:
+        """Upload the texels at `source`, and give the handle that a kernel takes."""
+
+    def free_texture(self, handle: int) -> None: ...
+
+    def flush_prints(self, stream: Stream) -> None:
+        """Move what the stream's finished kernels printed to the C library's stdout."""
 
     def new_stream(self) -> Stream: ...
 

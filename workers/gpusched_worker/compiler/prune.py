@@ -1,0 +1,123 @@
+"""Blanks the host code of a whole `.cu` file, and what no chosen kernel reaches.
+
+Lines and columns stay where they were, so the compiler's messages fit the user's file.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from gpusched.protocol.kernels import Source
+from gpusched_worker.compiler.scanner import Declaration, scan
+
+_FOR_DEVICE = {"__global__", "__device__", "__constant__", "__shared__", "__managed__"}
+_COMPILE_TIME = {"constexpr", "consteval"}
+_NO_STORAGE = {"const", "typedef", "using", "namespace", "concept", *_COMPILE_TIME}
+_LIBRARY_NAMESPACES = {"std", "cuda", "cub", "thrust", "nvcuda", "wmma", "cooperative_groups"}
+_HOST_NAMESPACES = {"chrono", "filesystem", "literals", "chrono_literals", "placeholders"}
+
+
+class Program:
+    def __init__(self, source: Source) -> None:
+        self._files = source.files
+        self._scanned = {path: scan(text) for path, text in source.files.items()}
+        self._declarations = [d for file in self._scanned.values() for d in file.declarations]
+        self._namespaces = _LIBRARY_NAMESPACES.union(
+            *(f.namespaces for f in self._scanned.values())
+        )
+        self._macros: dict[str, set[str]] = defaultdict(set)
+        for file in self._scanned.values():
+            for name, words in file.macros.items():
+                self._macros[name] |= words
+        for option in source.options:
+            if define := re.match(r"-D(\w+)=(.*)", option):
+                self._macros[define[1]].update(re.findall(r"\w+", define[2]))
+
+    def templates(self) -> list[str]:
+        """The kernels that are templates."""
+        kernels = (d for d in self._declarations if self._is_kernel(d) and "template" in d.head)
+        return list(dict.fromkeys(d.scope + d.function for d in kernels))
+
+    def pruned(self, kernel: str | None) -> dict[str, str]:
+        """The files with only what this kernel needs; with None, what any kernel needs."""
+        kept = self._reach(kernel)
+        files = {}
+        for path, file in self._scanned.items():
+            characters = list(self._files[path])
+            for declaration in self._dropped(file.declarations, kept):
+                for text, start in declaration.tokens:
+                    characters[start : start + len(text)] = re.sub(r"[^\n]", " ", text)
+            files[path] = "".join(characters)
+        return files
+
+    def _expanded(self, words: Iterable[str], known: set[str] | None = None) -> set[str]:
+        """The words, and those of the macros among them, that are not `known` already."""
+        found, fresh = set[str](), set(words)
+        while fresh := fresh - found - (known or set()):
+            found |= fresh
+            fresh = set().union(*(self._macros[word] for word in fresh & self._macros.keys()))
+        return found
+
+    def _is_kernel(self, declaration: Declaration) -> bool:
+        return "__global__" in self._expanded(declaration.head)
+
+    def _is_host_function(self, declaration: Declaration) -> bool:
+        """A virtual or defaulted member stays, since it decides the layout of its class."""
+        stays = _FOR_DEVICE | _COMPILE_TIME | {"virtual", "default", "typedef", "static_assert"}
+        return bool(declaration.function) and not self._expanded(declaration.head) & stays
+
+    def _is_for_host(self, declaration: Declaration) -> bool:
+        head = self._expanded(declaration.head)
+        if declaration.function in self._macros:
+            return not head & (_FOR_DEVICE | _NO_STORAGE | {"struct", "class", "enum"})
+        if declaration.function:
+            return self._is_host_function(declaration) and "const" not in declaration.tokens[0]
+        if "using" in head and "namespace" in head:
+            return declaration.tokens[-2].text not in self._namespaces - _HOST_NAMESPACES
+        return not declaration.is_type and not head & (_FOR_DEVICE | _NO_STORAGE)
+
+    def _is_root(self, declaration: Declaration, every_kernel: bool) -> bool:
+        """Whether it may matter without being named."""
+        head = self._expanded(declaration.head)
+        if declaration.function in self._macros or not declaration.names:
+            return "static_assert" not in head
+        if "__global__" in head and declaration.function:
+            return every_kernel
+        is_variable = not declaration.function and not declaration.is_type
+        by_macro = bool(declaration.names & self._macros.keys())
+        implicit = declaration.function == "operator" or {"using", "namespace"} <= head
+        return implicit or by_macro or (is_variable and bool(head & _FOR_DEVICE))
+
+    def _reach(self, kernel: str | None) -> set[Declaration]:
+        candidates = [d for d in self._declarations if not self._is_for_host(d)]
+        by_name = defaultdict(list)
+        for declaration in candidates:
+            for name in declaration.names:
+                by_name[name].append(declaration)
+        kept: set[Declaration] = set()
+        seen: set[str] = set()
+        fresh = {d for d in candidates if self._is_root(d, kernel is None)}
+        words = set(re.findall(r"\w+", kernel or ""))
+        while fresh or words:
+            kept |= fresh
+            for declaration in fresh:
+                hidden = {t for d in self._dropped([declaration], kept) for t in d.tokens}
+                words.update(token.text for token in declaration.tokens if token not in hidden)
+            new = self._expanded(words, seen)
+            seen |= new
+            fresh, words = {d for word in new for d in by_name.get(word, ())} - kept, set()
+        return kept
+
+    def _dropped(self, among: list[Declaration], kept: set[Declaration]) -> Iterator[Declaration]:
+        for declaration in among:
+            if declaration in kept:
+                yield from self._host_members(declaration)
+            else:
+                yield declaration
+
+    def _host_members(self, declaration: Declaration) -> Iterator[Declaration]:
+        for member in declaration.members:
+            if self._is_host_function(member) and member.function not in self._macros:
+                yield member
+            else:
+                yield from self._host_members(member)

@@ -1,0 +1,189 @@
+"""Cuts C++ text into declarations, without preprocessing or understanding it."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+_COMMENT = r"//(?:\\\n|[^\n])*+|/\*.*?(?:\*/|\Z)"
+_STRING = r'"(?:\\.|[^"\\\n])*+"?'
+_TOKEN = re.compile(
+    rf"""(?P<comment>{_COMMENT})
+    |(?P<directive>\#(?:\\\n|{_COMMENT}|{_STRING}|[^\n])*+)
+    |R"(?P<fence>[^(\s]{{0,16}})\(.*?(?:\)(?P=fence)"|\Z)
+    |{_STRING}|'(?:\\.|[^'\\\n])*+'?|\d[\w.']*+|\w++|::|<<<|\S""",
+    re.VERBOSE | re.DOTALL,
+)
+_DEFINE = re.compile(r"#\s*define\s+(\w+)(.*)", re.DOTALL)
+_BRANCH = re.compile(r"#\s*(if|el|endif)(\s+0\b)?")
+_TYPE_KEYWORDS = {"struct", "class", "union", "enum"}
+_ATTRIBUTES = {
+    *("__launch_bounds__", "__align__", "__attribute__", "__declspec", "__cluster_dims__"),
+    *("__maxnreg__", "alignas", "decltype", "noexcept", "throw"),
+}
+_CLOSERS = {"(": ")", "[": "]", "{": "}"}
+MAX_NESTING = 64
+
+
+class Token(NamedTuple):
+    text: str
+    start: int
+
+
+@dataclass(eq=False)
+class Declaration:
+    tokens: list[Token]
+    names: set[str] = field(default_factory=set)  # what it may declare
+    head: set[str] = field(default_factory=set)  # its tokens outside any brackets
+    function: str = ""  # its name, where it is one
+    is_type: bool = False
+    scope: str = ""  # "ns::"
+    members: "list[Declaration]" = field(default_factory=list)
+
+
+@dataclass
+class ScannedFile:
+    declarations: list[Declaration]
+    macros: dict[str, set[str]]  # the words of each macro's definitions
+    namespaces: set[str]
+
+
+def scan(text: str) -> ScannedFile:
+    scanned = ScannedFile([], {}, set())
+    tokens = list(_code(text, scanned.macros))
+    scanned.declarations = list(_Splitter(text, tokens, scanned).split(0, len(tokens), "", 0))
+    return scanned
+
+
+def has_token(text: str, wanted: str) -> bool:
+    return wanted in text and any(match[0] == wanted for match in _TOKEN.finditer(text))
+
+
+def _code(text: str, macros: dict[str, set[str]]) -> Iterator[Token]:
+    """Leaves out `#if 0`, and the later branches of an `#if` whose first one opens a bracket."""
+    depth, branches, hidden = 0, list[int](), 0  # hidden: the level of `#if` being left out
+    for match in _TOKEN.finditer(text):
+        word = match[0]
+        if match["directive"]:
+            if define := _DEFINE.match(word):
+                macros.setdefault(define[1], set()).update(re.findall(r"\w+|<<<", define[2]))
+            elif branch := _BRANCH.match(word):
+                if branch[1] == "if":
+                    branches.append(depth)
+                    hidden = hidden or (len(branches) if branch[2] else 0)
+                elif branches and hidden in (0, len(branches)):
+                    unbalanced = branch[1] == "el" and depth != branches[-1]
+                    hidden = len(branches) if unbalanced else 0
+                if branch[1] == "endif" and branches:
+                    branches.pop()
+        elif not match["comment"] and not hidden:
+            depth += (word in _CLOSERS) - (word in (")", "]", "}"))
+            yield Token(word, match.start())
+
+
+class _Splitter:
+    def __init__(self, text: str, tokens: list[Token], scanned: ScannedFile) -> None:
+        self.text, self.tokens, self.scanned = text, tokens, scanned
+        self.words = [token.text for token in tokens] + ["", "", ""]
+        self.partner: dict[int, int] = {}
+        opened: list[int] = []
+        for index, word in enumerate(self.words):
+            if word in _CLOSERS:
+                opened.append(index)
+            elif opened and word == _CLOSERS[self.words[opened[-1]]]:
+                self.partner[opened.pop()] = index
+
+    def split(self, index: int, end: int, scope: str, nesting: int) -> Iterator[Declaration]:
+        while index < end and nesting < MAX_NESTING:
+            if (brace := self._scope_brace(index)) is not None:
+                names = [word for word in self.words[index:brace] if word.isidentifier()]
+                names = [word for word in names if word not in ("inline", "namespace", "extern")]
+                self.scanned.namespaces.update(names)
+                inner = scope + "".join(f"{name}::" for name in names)
+                yield from self.split(brace + 1, self.partner[brace], inner, nesting + 1)
+                index = self.partner[brace] + 1
+            elif self.words[index + 1] == ":":  # public:
+                index += 2
+            else:
+                declaration = self._declaration(index, end, nesting)
+                declaration.scope = scope
+                index += len(declaration.tokens)
+                yield declaration
+
+    def _scope_brace(self, index: int) -> int | None:
+        """Where the body starts, if a namespace or an `extern "C"` block opens here."""
+        words = self.words
+        index += words[index] == "inline"
+        if words[index] != "namespace" and not (
+            words[index] == "extern" and words[index + 2] == "{"
+        ):
+            return None
+        while words[index] not in ("{", "=", ";", ""):
+            index += 1
+        return index if index in self.partner else None
+
+    def _declaration(self, start: int, end: int, nesting: int) -> Declaration:
+        found, words, index = Declaration([]), self.words, start
+        angles, assigned = 0, False
+        while index < end and (word := words[index]) != ";":
+            previous, closer = words[index - 1], self.partner.get(index, index)
+            if word == "operator":
+                found.function = word
+            elif word in "<>" and not assigned and not found.function:
+                angles = max(0, angles + (1 if word == "<" else -1))
+            elif angles:
+                pass
+            elif word == "{":
+                if found.function and words[closer + 1] not in (",", "{"):
+                    index = closer
+                    break
+                if "enum" in found.head:
+                    found.names.update(words[index + 1 : closer])
+                elif found.is_type:
+                    found.members += self.split(index + 1, closer, "", nesting + 1)
+                    for member in found.members:
+                        found.names |= member.names if "friend" in member.head else set()
+            elif word == "(" and not assigned and not found.function:
+                if index == start + 1 and self._is_macro_call(start, closer):
+                    found.names.update(words[index + 1 : closer])
+                    index = closer
+                    break
+                if words[index + 1] in "*&":  # a pointer to a function
+                    found.names.update(words[index + 1 : closer])
+                    assigned = True
+                elif previous not in _ATTRIBUTES and not self._is_attribute_macro(previous):
+                    found.function = self._name_before(index)
+            elif word in ("=", ",") and not found.function:
+                assigned = word == "="
+            elif not assigned and not found.function:
+                found.is_type |= word in _TYPE_KEYWORDS
+                if words[index + 1] in ("{", ":", ";", "=", "[", ",", "<", "(", "final"):
+                    found.names.add(word)
+            found.head.add(word)
+            index = closer + 1
+        if found.function:
+            found.names, found.is_type = {found.function}, False
+        found.names = {name for name in found.names if name.isidentifier()} - {"template"}
+        found.tokens = self.tokens[start : min(index + 1, end)]
+        return found
+
+    def _name_before(self, index: int) -> str:
+        """The `f` of `f(` and of `f<int>(`."""
+        depth = 0
+        for before in range(index - 1, max(index - 100, -1), -1):
+            word = self.words[before]
+            depth += (word == ">") - (word == "<")
+            if not depth and word != "<":
+                return word
+        return "?"
+
+    def _is_attribute_macro(self, word: str) -> bool:
+        words = self.scanned.macros.get(word, set())
+        return bool(words & _ATTRIBUTES)
+
+    def _is_macro_call(self, start: int, closer: int) -> bool:
+        """`DEFINE_THING(x)` alone on its line, with no semicolon to end it."""
+        if not self.words[start].isupper() or closer + 1 >= len(self.tokens):
+            return False
+        gap = self.text[self.tokens[closer].start : self.tokens[closer + 1].start]
+        return "\n" in gap and self.words[closer + 1] not in ("{", ":", ";")

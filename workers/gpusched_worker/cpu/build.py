@@ -1,0 +1,141 @@
+"""Compiles a kernel for the CPU device, with the host's C++ compiler."""
+
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gpusched.errors import CompileError
+from gpusched.protocol.kernels import Binary, KernelInfo, Source
+from gpusched.sandbox import confine_thread
+from gpusched_worker.compiler import toolkit
+from gpusched_worker.compiler.ptx import KernelCode
+
+_OWN_HEADERS = Path(__file__).parent / "include"
+_SYSTEM = ("/usr", "/lib", "/lib64", "/bin", "/etc/ld.so.cache")
+_FLAGS = (
+    *("-std=gnu++17", "-O2", "-shared", "-fPIC", "-fwhole-program", "-w", "-fpermissive", "-pipe"),
+    *("-fno-strict-aliasing", "-fwrapv", "-fno-math-errno", "-fno-exceptions", "-fsigned-char"),
+    *("-fno-gnu-unique", "-fcf-protection=none", "-U_FORTIFY_SOURCE", "-fno-threadsafe-statics"),
+    *("-fmax-errors=3", "-Wl,-z,defs", "-s"),
+)
+# What the preprocessor cannot do for us. Each keeps the lines where they were.
+_REWRITES = (
+    (
+        r"(?:extern\b([^;{}()#]*?(?:__align__\(.*?\))?\s*)__shared__|__shared__(\s+)extern)\b"
+        r"([^;\[]*?)(\w+)\s*(\[\s*\][^;]*);",
+        r"static\1\2\3(&\4)\5 = gpusched::DynamicShared{};",
+    ),
+    (r"\b(?:asm|__asm__|__asm)\b(\s*)(?:volatile|__volatile__)?(\s*)\(", r"GPUSCHED_PTX\1\2("),
+    (r"\b__CUDA_ARCH__\b", "GPUSCHED_ARCH"),  # NVIDIA's headers must see a host compile
+    (r"\b__CUDACC(_RTC)?__\b", "GPUSCHED_ARCH"),
+    (r"\b__noinline__\b", "__attribute__((noinline))"),  # the standard library uses this word
+    (r"\btypedef[ \t]+(?:unsigned |signed )?long long(?: int)?[ \t]+u?int64_t[ \t]*;", ""),
+)
+
+
+def _host_compiler() -> Path:
+    if not (found := shutil.which("g++")):
+        raise CompileError("The CPU device needs the C++ compiler g++. Install it: apt install g++")
+    return Path(found)
+
+
+def fingerprint() -> tuple[str, int]:
+    compiler = _host_compiler().resolve()
+    return str(compiler), compiler.stat().st_mtime_ns
+
+
+def build(
+    source: Source, versions: list[dict[str, str]], info: KernelInfo, code: KernelCode
+) -> Binary:
+    """`versions` holds the source's files in the forms to try, best first."""
+    if unfaithful := _unfaithful(info, code):
+        raise CompileError(f"The CPU device cannot run {info.name}: it uses {unfaithful}.")
+    variables = (replace(v, symbol=str(index)) for index, v in enumerate(info.variables))
+    info = replace(info, variables=tuple(v for v in variables if v.used or "(" not in v.name))
+    errors = []
+    for files in versions:
+        with tempfile.TemporaryDirectory(prefix="gpusched-") as folder:
+            _write(Path(folder), replace(source, files=files), info)
+            if not (error := _compile(folder, source.options)):
+                return Binary(info, "gpusched_launch", Path(folder, "kernel.so").read_bytes())
+        errors.append(error)
+    if "inline PTX" in errors[0]:
+        raise CompileError(f"The CPU device cannot run {info.name}: it uses inline PTX.")
+    raise CompileError(
+        f"The CPU device cannot run {info.name}: it uses something that only a card has.\n{errors[0]}"
+    )
+
+
+def _unfaithful(info: KernelInfo, code: KernelCode) -> str | None:
+    features = {
+        "textures": re.search(r"\b(tex|tld4|txq|suld|sust)\.", code.text),
+        "tensor cores": re.search(r"\b(wmma|mma|wgmma)\.", code.text),
+        "a grid-wide barrier": code.has_grid_barrier,
+        "dynamic parallelism": code.launches_kernels,
+        "CUB": any("3cub" in word for word in code.words),
+        "volatile shared memory that counts on a warp's lockstep": code.assumes_lockstep,
+        "a static variable in a function": any(v.used and "(" in v.name for v in info.variables),
+    }
+    return next((feature for feature, is_used in features.items() if is_used), None)
+
+
+def _write(folder: Path, source: Source, info: KernelInfo) -> None:
+    local = {path: f"source{index}.h" for index, path in enumerate(source.files)}
+    for path, text in source.files.items():
+        for pattern, replacement in _REWRITES:
+            text = re.sub(pattern, replacement, text)
+        text = re.sub(
+            r'(#[ \t]*include[ \t]*)[<"]([^<>"\n]+)[>"]',
+            lambda match: _include(match, local),
+            text,
+        )
+        quoted = path.replace("\\", "\\\\").replace('"', '\\"')
+        (folder / local[path]).write_text(f'#line 1 "{quoted}"\n{text}\n')
+    addresses = ", ".join(f"(void*)&{variable.name}" for variable in info.variables)
+    (folder / "main.cpp").write_text(
+        f'#include <gpusched_cpu.h>\n#include "{local[source.path]}"\n'
+        f"GPUSCHED_EXPORT(({source.kernel}), {addresses})\n"
+    )
+
+
+def _include(directive: re.Match[str], local: dict[str, str]) -> str:
+    if directive[2] in local:
+        return f'{directive[1]}"{local[directive[2]]}"'
+    return "" if toolkit.is_for_host_code(directive[2]) else directive[0]
+
+
+def _compile(folder: str, options: tuple[str, ...]) -> str:
+    """The compiler's complaints, which are empty where it succeeds."""
+    compiler, headers = _host_compiler(), [str(_OWN_HEADERS), *toolkit.header_folders()]
+    command = [
+        str(compiler),
+        *_FLAGS,
+        *(f"-I{path}" for path in headers),
+        "main.cpp",
+        "-okernel.so",
+    ]
+    for option in options:
+        if re.match(r"-[DU]|--?std=c\+\+2", option):
+            command.append(option.replace("--std", "-std"))
+    readable = [*_SYSTEM, *headers, str(compiler.resolve().parent.parent)]
+    with ThreadPoolExecutor(1, "g++", confine_thread, (readable, [folder])) as thread:
+        done = thread.submit(
+            subprocess.run,
+            command,
+            cwd=folder,
+            env=os.environ | {"TMPDIR": folder, "LC_ALL": "C"},
+            capture_output=True,
+        ).result()
+    if not done.returncode:
+        return ""
+    lines = done.stderr.decode(errors="replace").splitlines()
+    return (
+        "\n".join([line for line in lines if "error" in line or "undefined" in line][:6])
+        or "g++ failed"
+    )

@@ -1,5 +1,7 @@
 """Every error that gpusched raises. Each says what happened, to what, and what to do."""
 
+from concurrent.futures import CancelledError
+
 
 class Error(Exception):
     """The base of all gpusched errors."""
@@ -43,3 +45,11 @@ class Denied(Error):
 
 class ProtocolError(Error):
     """A message is malformed, or comes from another version of gpusched."""
+
+
+_BY_NAME = {kind.__name__: kind for kind in (*Error.__subclasses__(), CancelledError)}
+
+
+def rebuilt(kind: str, message: str) -> Exception:
+    """The error that another process reported by its class's name."""
+    return _BY_NAME.get(kind, Error)(message)

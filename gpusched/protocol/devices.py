@@ -4,7 +4,10 @@ from typing import Literal
 
 from msgspec import Struct
 
+from gpusched.protocol.kernels import KernelInfo
+
 Dim3 = tuple[int, int, int]
+WARP = 32
 
 
 class Limits(Struct, frozen=True):
@@ -27,3 +30,26 @@ class DeviceInfo(Struct, frozen=True):
     memory: int
     free_memory: int
     limits: Limits
+    visible_cards: int = 0  # how many the process that opened this one could see
+
+
+class DeviceStatus(Struct, frozen=True):
+    """One entry of `client.devices()`."""
+
+    name: str
+    kind: Literal["cuda", "cpu"]
+    state: Literal["starting", "ready", "failed"]
+    memory: int  # bytes that jobs may use
+    pid: int  # of its worker
+    uuid: str
+    target: str
+    limits: Limits
+    problem: str = ""  # why it failed
+
+
+def most_threads(info: KernelInfo, limits: Limits) -> int:
+    """The largest block of this kernel that can launch."""
+    # A warp's registers come in units of 256, from one of a multiprocessor's four quarters.
+    warp_registers = max(1, -(-info.registers * WARP // 256)) * 256
+    warps = limits.registers_per_block // 4 // warp_registers * 4
+    return min(warps * WARP, info.launch_bound or limits.threads_per_block)

@@ -1,0 +1,27 @@
+"""The private daemon of `gs.local`."""
+
+import logging
+import os
+import sys
+
+from gpusched.config import make_config
+from gpusched.daemon.server import Daemon
+from gpusched.errors import Error
+from gpusched.processes import take_orders
+
+
+def main() -> None:
+    orders = take_orders()
+    logging.basicConfig(format="gpusched: %(message)s", level=logging.WARNING)
+    # A death signal would follow the thread that started us, where this follows the program.
+    program = os.pidfd_open(orders["parent"])
+    if os.getppid() == orders["parent"]:
+        daemon = Daemon(make_config(orders["settings"]))
+        daemon.loop.watch(program, daemon.stop)
+        daemon.serve()
+
+
+try:
+    main()
+except Error as error:
+    sys.exit(f"gpusched: {error}")

@@ -1,0 +1,155 @@
+"""The listening end of the side socket: who comes in, and the memory that they bring."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import socket
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpusched.daemon.clients import Client
+from gpusched.daemon.loop import log
+from gpusched.daemon.workers import Context
+from gpusched.errors import Denied, Error, ProtocolError, Unavailable
+from gpusched.protocol import messages, side
+from gpusched.protocol.codec import Decoder
+from gpusched.sandbox import is_available as can_confine
+
+if TYPE_CHECKING:
+    from gpusched.daemon.server import Daemon
+
+_requests = Decoder[messages.SideRequest](messages.SideRequest)
+_OWNER_AND_GROUP = 0o117  # as a umask
+
+
+class Door:
+    def __init__(self, daemon: "Daemon") -> None:
+        self._daemon = daemon
+        self._listener = side.new_socket()
+        self._files = contextlib.ExitStack()
+        address, umask = daemon.address, os.umask(_OWNER_AND_GROUP)
+        try:
+            self._bind(address)
+        except OSError as error:
+            if error.errno in (errno.EADDRINUSE, errno.EWOULDBLOCK):
+                raise Unavailable(f"Another daemon is already serving at {address}.") from None
+            raise Unavailable(f"The daemon cannot listen at {address}: {error.strerror}.") from None
+        finally:
+            os.umask(umask)
+        daemon.loop.watch(self._listener.fileno(), self._accept)
+
+    def close(self) -> None:
+        self._files.close()
+
+    def _bind(self, address: str) -> None:
+        path = side.side_path(address)
+        if not path.startswith("\0"):
+            # ZeroMQ would take the address from a running daemon without a word.
+            main = Path(address.removeprefix("ipc://"))
+            lock = self._files.enter_context(open(f"{main}.lock", "a"))  # noqa: SIM115
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            for file in (main, Path(path)):
+                if file.exists() and not file.is_socket():
+                    raise Unavailable(f"The address names {file}, which exists and is no socket.")
+                file.unlink(missing_ok=True)
+                self._files.callback(file.unlink, missing_ok=True)
+        self._listener.bind(path)
+        self._daemon.loop.router.bind(address)
+        self._listener.listen(socket.SOMAXCONN)
+
+    def _accept(self) -> None:
+        try:
+            Connection(self._daemon, self._listener.accept()[0])
+        except OSError as error:
+            log.warning("A connection could not be accepted: %s", error)
+
+
+class Connection:
+    def __init__(self, daemon: "Daemon", connection: socket.socket) -> None:
+        self._daemon, self._socket = daemon, connection
+        self._peer: Client | Context | None = None
+        connection.setblocking(False)
+        daemon.loop.watch(connection.fileno(), self._read)
+
+    def disconnect(self) -> None:
+        """The loop then sees the socket end, as it does when the peer leaves."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _read(self) -> None:
+        try:
+            data, descriptors = side.receive(self._socket)
+        except OSError:
+            data, descriptors = b"", []
+        try:
+            if data:
+                self._serve(_requests.decode(data), descriptors)
+            else:
+                self._close()
+        except Error as error:
+            self._send(messages.Refused(0, messages.Problem.of(error)))
+        except OSError as error:
+            refusal = Unavailable(f"The daemon has run out of a resource: {error.strerror}.")
+            self._send(messages.Refused(0, messages.Problem.of(refusal)))
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+    def _send(self, answer: messages.SideAnswer, *descriptors: int) -> None:
+        try:
+            side.send(self._socket, answer, *descriptors)
+        except OSError:
+            self.disconnect()
+
+    def _close(self) -> None:
+        self._daemon.loop.unwatch(self._socket.fileno())
+        self._socket.close()
+        if isinstance(self._peer, Client):
+            self._peer.leave()
+
+    def _serve(self, request: messages.SideRequest, descriptors: list[int]) -> None:
+        segments = self._daemon.segments
+        match request, self._peer:
+            case messages.Hello() as hello, None:
+                self._peer, config = self._admit(hello), self._daemon.config
+                limits = config.max_queued_jobs, config.max_queued_mib << 20
+                self._send(messages.Welcome(self._peer.token, *limits))
+            case messages.Share(size), Client() as client if descriptors:
+                shared = segments.add(descriptors[0], size, client.user, len(client.segments))
+                client.segments.add(shared.segment)
+                self._send(shared)
+            case messages.Unshare(segment), Client() as client if segment in client.segments:
+                client.segments.remove(segment)
+                segments.remove(segment)
+            case messages.Fetch(segment), Context() as context:
+                found = segments.fetch(segment, context.user, context)
+                self._send(found.shared, found.descriptor)
+            case _:
+                raise ProtocolError(f"{type(request).__name__} is not expected here.")
+
+    def _admit(self, hello: messages.Hello) -> Client | Context:
+        if hello.version != messages.VERSION:
+            raise ProtocolError(
+                f"The client speaks version {hello.version} of the protocol and the daemon version "
+                f"{messages.VERSION}. Install the same gpusched for both."
+            )
+        if hello.token:
+            context = self._daemon.loop.peers.get(hello.token)
+            if not isinstance(context, Context) or context.has_side_socket:
+                raise Denied("The context's credential is unknown, or has been used.")
+            context.has_side_socket = True
+            return context
+        user = side.peer_user(self._socket)
+        if user not in (os.getuid(), 0) and (reason := self._why_private()):
+            raise Denied(f"This daemon serves only its own user, because {reason}.")
+        return Client(self._daemon, user, self.disconnect)
+
+    def _why_private(self) -> str | None:
+        if self._daemon.address.startswith("ipc://@"):
+            return "its address has no file permissions"
+        if any(worker.device == "cpu" for worker in self._daemon.fleet.workers):
+            return "its CPU device runs native code as that user"
+        if not can_confine():
+            return "this Linux has no Landlock to keep the compiler from reading that user's files"
+        return None

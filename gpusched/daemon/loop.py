@@ -1,0 +1,92 @@
+"""The daemon's one thread: a ZeroMQ socket for messages, and descriptors for all else."""
+
+import logging
+import secrets
+import select
+from collections.abc import Callable
+from typing import Any
+
+import zmq
+
+from gpusched.errors import ProtocolError
+from gpusched.protocol import sockets
+from gpusched.protocol.codec import Decoder, encode
+from gpusched.protocol.messages import Message, Problem, Refused
+
+log = logging.getLogger("gpusched")
+_MORE_TO_COME, _DONT_WAIT, _RCVMORE = int(zmq.SNDMORE), int(zmq.DONTWAIT), int(zmq.RCVMORE)
+_MESSAGES_A_TURN = 64
+
+
+class Peer:
+    """A process that may use the socket, because it was given this token as its identity."""
+
+    decoder: Decoder[Any]
+
+    def __init__(self, loop: "Loop") -> None:
+        self.loop = loop
+        self.token = secrets.token_hex(16).encode()
+        loop.peers[self.token] = self
+
+    def receive(self, message: Any) -> None:
+        raise NotImplementedError
+
+    def send(self, message: Message) -> bool:
+        return self.loop.send(self.token, message)
+
+    def forget(self) -> None:
+        self.loop.peers.pop(self.token, None)
+
+
+class Loop:
+    def __init__(self, max_unread: int) -> None:
+        self.peers: dict[bytes, Peer] = {}
+        self.router = sockets.open_socket(zmq.ROUTER)
+        self.router.router_mandatory = True  # or it would drop messages in silence
+        self.router.sndhwm = max_unread
+        self._watched: dict[int, Callable[[], None]] = {}
+        self._descriptors = select.epoll()
+        self._poller = zmq.Poller()
+        self._poller.register(self.router, zmq.POLLIN)
+        self._poller.register(self._descriptors.fileno(), zmq.POLLIN)
+
+    def watch(self, descriptor: int, on_readable: Callable[[], None]) -> None:
+        self._watched[descriptor] = on_readable
+        self._descriptors.register(descriptor, select.EPOLLIN)
+
+    def unwatch(self, descriptor: int) -> None:
+        del self._watched[descriptor]
+        self._descriptors.unregister(descriptor)
+
+    def send(self, token: bytes, message: Message) -> bool:
+        """False where the peer has gone, or has stopped reading."""
+        body = encode(message)
+        try:
+            self.router.send(token, _MORE_TO_COME | _DONT_WAIT)
+        except zmq.ZMQError:
+            return False
+        self.router.send(body, _DONT_WAIT)
+        return True
+
+    def turn(self, timeout: float | None) -> None:
+        if not sockets.spin_until_readable(self.router):
+            self._poller.poll(None if timeout is None else int(max(timeout, 0) * 1000) + 1)
+        for _ in range(_MESSAGES_A_TURN):
+            if not sockets.is_readable(self.router):
+                break
+            self._receive()
+        # One at a time: a callback may close a descriptor, and its number may be used again.
+        for descriptor, _ in self._descriptors.poll(0, 1):
+            self._watched[descriptor]()
+
+    def _receive(self) -> None:
+        identity, body = self.router.recv(), self.router.recv()
+        while self.router.get(_RCVMORE):
+            self.router.recv()
+        if peer := self.peers.get(identity.removesuffix(sockets.SENDER)):
+            try:
+                message = peer.decoder.decode(body)
+            except ProtocolError as error:
+                peer.send(Refused(0, Problem.of(error)))
+            else:
+                peer.receive(message)

@@ -1,0 +1,96 @@
+"""The daemon: feeds the scheduler its events, and carries out its actions."""
+
+import os
+import resource
+import signal
+import socket
+from itertools import count
+from time import monotonic
+
+from gpusched.config import Config
+from gpusched.daemon.clients import Client
+from gpusched.daemon.compilers import Compilers
+from gpusched.daemon.door import Door
+from gpusched.daemon.loop import Loop, log
+from gpusched.daemon.segments import Segments
+from gpusched.daemon.workers import Fleet
+from gpusched.errors import Unavailable
+from gpusched.protocol import side
+from gpusched.scheduler import events, machine
+from gpusched.scheduler.state import State
+
+_TICK_SECONDS = 0.005
+
+
+class Daemon:
+    def __init__(self, config: Config) -> None:
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        self.config = config
+        self.address = config.address or _default_address()
+        self.state = State(config.max_queued_jobs)
+        self.ids = count(1)
+        self.clients: dict[int, Client] = {}
+        self.loop = Loop(max_unread=2 * config.max_queued_jobs + 10_000)
+        self.segments = Segments(config.pinned_memory_mib << 20, self.loop.peers)
+        self._door = Door(self)
+        self.fleet = Fleet(self.loop, self.address, config, self.tell)
+        self.compilers = Compilers(self.loop, self.address, config)
+        self._running = True
+
+    def tell(self, event: events.Event) -> None:
+        for action in machine.step(self.state, event, monotonic()):
+            match action:
+                case events.ToContext():
+                    if context := self.fleet.contexts.get(action.context):
+                        context.send(action.message)
+                case events.ToClient():
+                    self.clients[action.client].send(action.message)
+                case events.OpenContext():
+                    self.fleet.open_context(action)
+                case events.CloseContext():
+                    self.fleet.close_context(action)
+
+    def stop(self) -> None:
+        self._running = False
+
+    def serve(self) -> None:
+        """Until SIGTERM, SIGINT or `stop`."""
+        woken, waker = socket.socketpair()
+        waker.setblocking(False)
+        signal.set_wakeup_fd(waker.fileno())
+        self.loop.watch(woken.fileno(), self.stop)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: None)
+        try:
+            while self._running:
+                timeout = self.compilers.enforce_deadlines()
+                self.loop.turn(_TICK_SECONDS if self.state.holding else timeout)
+                if self.state.holding and monotonic() > self.state.now + _TICK_SECONDS:
+                    self.tell(events.Tick())
+        finally:
+            signal.set_wakeup_fd(-1)
+            self._shut_down()
+
+    def announce(self) -> None:
+        """Say that it is serving, to the log and to systemd."""
+        if not self.state.workers:
+            raise Unavailable("The daemon has no working device.")
+        log.info("Serving at %s", self.address)
+        if path := os.environ.get("NOTIFY_SOCKET"):
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notices:
+                notices.sendto(b"READY=1", "\0" + path[1:] if path.startswith("@") else path)
+
+    def _shut_down(self) -> None:
+        self._door.close()
+        for compiler in self.compilers.processes:
+            compiler.kill()
+        for worker in self.fleet.workers:
+            worker.process.terminate()  # it waits for its contexts, so the card is free afterwards
+        for child in (*self.compilers.processes, *self.fleet.workers):
+            child.process.wait()
+
+
+def _default_address() -> str:
+    folder = os.path.dirname(side.SYSTEM_ADDRESS.removeprefix("ipc://"))
+    return side.SYSTEM_ADDRESS if os.access(folder, os.W_OK) else side.own_address()

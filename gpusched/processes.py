@@ -1,0 +1,48 @@
+"""Starting gpusched's own processes, so that none outlives its parent."""
+
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import sys
+from typing import Any
+
+_ORDERS = "GPUSCHED_ORDERS"  # not an argument, because other users can read those
+_SET_PARENT_DEATH_SIGNAL = 1
+
+
+def spawn(
+    module: str, orders: dict[str, Any], stderr: int | None = None
+) -> subprocess.Popen[bytes]:
+    # The child finds the packages that this process does, and not the files beside its script.
+    beside = "" if sys.flags.safe_path else sys.path[0]
+    path = [folder for folder in sys.path if folder and folder != beside]
+    environment = {
+        _ORDERS: json.dumps(orders | {"parent": os.getpid()}),
+        "PYTHONPATH": os.pathsep.join([*path, *filter(None, [os.environ.get("PYTHONPATH")])]),
+    }
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", module],
+        env=os.environ | environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=stderr,
+        start_new_session=True,  # Ctrl-C is for the parent to handle
+    )
+
+
+def take_orders() -> dict[str, Any]:
+    orders: dict[str, Any] = json.loads(os.environ.pop(_ORDERS))
+    return orders
+
+
+def die_with(parent: int) -> None:
+    """Even while a kernel spins. It holds for a parent that spawned from its main thread."""
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
+        sys.exit()
+
+
+def describe_exit(status: int) -> str:
+    return f"was ended by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"

@@ -1,0 +1,30 @@
+"""Messages to msgpack and back. What arrives is checked against the types that may arrive."""
+
+from typing import Any, Generic, TypeVar
+
+import msgpack
+import msgspec
+
+from gpusched.errors import ProtocolError
+
+MAX_MESSAGE_BYTES = 256 << 20
+_BINARY = (bytes, bytearray)
+T = TypeVar("T")
+
+
+def encode(message: object) -> bytes:
+    packed: bytes = msgpack.packb(msgspec.to_builtins(message, builtin_types=_BINARY))
+    return packed
+
+
+class Decoder(Generic[T]):
+    def __init__(self, expected: Any) -> None:
+        # It decodes and checks in one pass, several times faster than unpacking and converting.
+        self._decoder = msgspec.msgpack.Decoder(expected)
+
+    def decode(self, data: bytes) -> T:
+        try:
+            message: T = self._decoder.decode(data)
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+            raise ProtocolError(f"A message is malformed: {error}.") from None
+        return message

@@ -1,0 +1,32 @@
+"""Segments: memory that a client shares with the contexts that run its jobs."""
+
+import ctypes
+import fcntl
+import mmap
+import os
+
+_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+
+
+def create_segment(size: int) -> int:
+    """Its pages exist and it cannot shrink, or a reader could die of SIGBUS."""
+    descriptor = os.memfd_create("gpusched", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    try:
+        os.posix_fallocate(descriptor, 0, size)
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, _SEALS)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def is_segment(descriptor: int, size: int) -> bool:
+    try:
+        sealed = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & _SEALS == _SEALS
+    except OSError:
+        return False
+    return sealed and 0 < size == os.fstat(descriptor).st_size
+
+
+def address_of(buffer: mmap.mmap | bytearray) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))

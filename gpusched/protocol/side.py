@@ -1,0 +1,65 @@
+"""The Unix socket beside the ZeroMQ one. It proves who a peer is, passes shared memory, and
+closes when either end dies, none of which ZeroMQ does."""
+
+import os
+import socket
+import struct
+
+from gpusched.errors import ConfigError, Unavailable, rebuilt
+from gpusched.protocol import messages
+from gpusched.protocol.codec import Decoder, encode
+
+SYSTEM_ADDRESS = "ipc:///run/gpusched/gpusched.sock"
+_SUFFIX = ".side"
+_MAX_PATH_BYTES = 107 - len(_SUFFIX)
+_answers = Decoder[messages.SideAnswer](messages.SideAnswer)
+
+
+def own_address() -> str:
+    """Where a daemon listens that an ordinary user started."""
+    return f"ipc://@gpusched-{os.getuid()}"
+
+
+def side_path(address: str) -> str:
+    path = address.removeprefix("ipc://")
+    if path == address or not path:
+        raise ConfigError(f"The address {address!r} is not of the form ipc:///path or ipc://@name.")
+    if len(os.fsencode(path)) > _MAX_PATH_BYTES:
+        raise ConfigError(f"The address {address!r} is too long: {_MAX_PATH_BYTES} bytes at most.")
+    return ("\0" + path[1:] if path.startswith("@") else path) + _SUFFIX
+
+
+def new_socket() -> socket.socket:
+    return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+
+
+def peer_user(connection: socket.socket) -> int:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return int(struct.unpack("iII", credentials)[1])
+
+
+def send(connection: socket.socket, message: messages.Message, *descriptors: int) -> None:
+    socket.send_fds(connection, [encode(message)], descriptors, socket.MSG_NOSIGNAL)
+
+
+def receive(connection: socket.socket) -> tuple[bytes, list[int]]:
+    data, descriptors, _, _ = socket.recv_fds(connection, 1 << 16, 1)
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    return data, descriptors
+
+
+def ask(
+    connection: socket.socket, request: messages.SideRequest, *descriptors: int
+) -> tuple[messages.Welcome | messages.Shared, list[int]]:
+    try:
+        send(connection, request, *descriptors)
+        data, received = receive(connection)
+    except OSError as error:
+        raise Unavailable(f"The daemon does not answer: {error}.") from None
+    if not data:
+        raise Unavailable("The daemon has closed the connection.")
+    answer = _answers.decode(data)
+    if isinstance(answer, messages.Refused):
+        raise rebuilt(answer.problem.kind, answer.problem.message)
+    return answer, received

@@ -1,0 +1,88 @@
+"""What the scheduler is told, and what it asks for in return."""
+
+from msgspec import Struct
+
+from gpusched.protocol import messages
+from gpusched.protocol.kernels import Binary
+
+
+class WorkerReady(Struct):
+    worker: int
+    target: str
+    memory: int
+
+
+class WorkerLost(Struct):
+    worker: int
+    returning: bool  # jobs may wait for it
+
+
+class ClientJoined(Struct):
+    client: int
+    user: int
+
+
+class ClientLeft(Struct):
+    client: int
+
+
+class KernelBuilt(Struct):
+    client: int
+    kernel: int
+    binaries: dict[str, Binary]
+
+
+class ClientSent(Struct):
+    client: int
+    message: messages.Submit | messages.Cancel | messages.ReleaseKernel | messages.ReleaseFixed
+
+
+class RunEnded(Struct):
+    context: int
+    message: messages.Ran
+
+
+class ContextLost(Struct):
+    context: int
+    faulted: bool
+    reason: str
+
+
+class Tick(Struct):
+    """Time has passed while a job was held back for a faster device."""
+
+
+class ToClient(Struct):
+    client: int
+    message: messages.ToClient
+
+
+class ToContext(Struct):
+    context: int
+    message: messages.ToContext
+
+
+class OpenContext(Struct):
+    context: int
+    worker: int
+    user: int
+
+
+class CloseContext(Struct):
+    """Answered by ContextLost, once the process has gone."""
+
+    context: int
+
+
+Event = (
+    WorkerReady
+    | WorkerLost
+    | ClientJoined
+    | ClientLeft
+    | KernelBuilt
+    | ClientSent
+    | RunEnded
+    | ContextLost
+    | Tick
+)
+Action = ToClient | ToContext | OpenContext | CloseContext

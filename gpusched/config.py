@@ -3,6 +3,7 @@
 import os
 import re
 import tomllib
+from glob import glob
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -36,6 +37,12 @@ class Config(Struct, frozen=True, forbid_unknown_fields=True):
         """systemd sets CACHE_DIRECTORY."""
         own = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "gpusched")
         return Path(os.path.expanduser(self.cache_dir or os.environ.get("CACHE_DIRECTORY") or own))
+
+
+def has_cards() -> bool:
+    """Without loading CUDA."""
+    nodes = glob("/dev/nvidia[0-9]*") or glob("/usr/lib/wsl/lib/libcuda.so*")
+    return bool(nodes) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
 
 
 def make_config(settings: dict[str, Any]) -> Config:

@@ -140,7 +140,7 @@ class Connection:
                 raise Denied("The context's credential is unknown, or has been used.")
             context.has_side_socket = True
             return context
-        user = side.peer_user(self._socket)
+        user = side.peer(self._socket).uid
         if user not in (os.getuid(), 0) and (reason := self._why_private()):
             raise Denied(f"This daemon serves only its own user, because {reason}.")
         return Client(self._daemon, user, self.disconnect)

@@ -1,12 +1,10 @@
 """The daemon's side of each device: its worker, its contexts and its warm spare."""
 
-import os
 from collections.abc import Callable
-from glob import glob
 
 from msgspec.structs import replace
 
-from gpusched.config import Config
+from gpusched.config import Config, has_cards
 from gpusched.daemon.children import Child
 from gpusched.daemon.loop import Loop, Peer, log
 from gpusched.protocol import messages
@@ -15,11 +13,6 @@ from gpusched.protocol.devices import DeviceInfo, DeviceStatus, Limits
 from gpusched.scheduler import events
 
 _CONTEXT_BYTES = 600 << 20  # what a context holds of its card before any job
-
-
-def has_cards() -> bool:
-    nodes = glob("/dev/nvidia[0-9]*") or glob("/usr/lib/wsl/lib/libcuda.so*")
-    return bool(nodes) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
 
 
 class Context(Peer):

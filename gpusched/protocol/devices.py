@@ -47,9 +47,13 @@ class DeviceStatus(Struct, frozen=True):
     problem: str = ""  # why it failed
 
 
-def most_threads(info: KernelInfo, limits: Limits) -> int:
-    """The largest block of this kernel that can launch."""
+def threads_by_registers(info: KernelInfo, limits: Limits) -> int:
     # A warp's registers come in units of 256, from one of a multiprocessor's four quarters.
     warp_registers = max(1, -(-info.registers * WARP // 256)) * 256
-    warps = limits.registers_per_block // 4 // warp_registers * 4
-    return min(warps * WARP, info.launch_bound or limits.threads_per_block)
+    return limits.registers_per_block // 4 // warp_registers * 4 * WARP
+
+
+def most_threads(info: KernelInfo, limits: Limits) -> int:
+    """The largest block of this kernel that can launch."""
+    bound = info.launch_bound or limits.threads_per_block
+    return min(threads_by_registers(info, limits), bound, limits.threads_per_block)

@@ -4,6 +4,8 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from gpusched.errors import CompileError
+
 CPU_TARGET = "cpu"  # every other target is a card's architecture, such as "sm_90"
 MAX_SOURCE_BYTES = 16 << 20  # a source with all its headers, or a binary
 
@@ -17,6 +19,15 @@ class Source(Struct, frozen=True):
     options: tuple[str, ...] = ()
     binary: bytes = b""  # PTX, cubin or fatbin, in place of `files`
     signature: str | None = None  # declared by the user, for a binary
+
+
+def check_size(source: Source) -> None:
+    if len(source.binary) + sum(map(len, source.files.values())) > MAX_SOURCE_BYTES:
+        raise too_large(source.path)
+
+
+def too_large(path: str) -> CompileError:
+    return CompileError(f"{path} with its headers is over {MAX_SOURCE_BYTES >> 20} MiB, the limit.")
 
 
 class Kind(StrEnum):

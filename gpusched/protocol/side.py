@@ -4,6 +4,7 @@ closes when either end dies, none of which ZeroMQ does."""
 import os
 import socket
 import struct
+from typing import NamedTuple
 
 from gpusched.errors import ConfigError, Unavailable, rebuilt
 from gpusched.protocol import messages
@@ -33,9 +34,15 @@ def new_socket() -> socket.socket:
     return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 
 
-def peer_user(connection: socket.socket) -> int:
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    return int(struct.unpack("iII", credentials)[1])
+class Credentials(NamedTuple):
+    pid: int
+    uid: int
+    gid: int
+
+
+def peer(connection: socket.socket) -> Credentials:
+    packed = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return Credentials(*struct.unpack("iII", packed))
 
 
 def send(connection: socket.socket, message: messages.Message, *descriptors: int) -> None:

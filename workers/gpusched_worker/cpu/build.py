@@ -56,8 +56,7 @@ def build(
     """`versions` holds the source's files in the forms to try, best first."""
     if unfaithful := _unfaithful(info, code):
         raise CompileError(f"The CPU device cannot run {info.name}: it uses {unfaithful}.")
-    variables = (replace(v, symbol=str(index)) for index, v in enumerate(info.variables))
-    info = replace(info, variables=tuple(v for v in variables if v.used or "(" not in v.name))
+    info = replace(info, variables=tuple(v for v in info.variables if "(" not in v.name))
     errors = []
     for files in versions:
         with tempfile.TemporaryDirectory(prefix="gpusched-") as folder:

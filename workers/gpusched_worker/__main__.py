@@ -1,0 +1,79 @@
+"""The worker: starts and ends one device's contexts. It runs no user code, so it always answers."""
+
+import os
+import signal
+import sys
+
+import zmq
+
+from gpusched.processes import describe_exit, die_with, spawn, take_orders
+from gpusched.protocol import messages, sockets
+from gpusched.protocol.codec import Decoder, encode
+from gpusched_worker.device import FAULT_STATUS
+
+_REASON_BYTES = 2000
+# How a kernel on the CPU device takes its process down.
+_FAULT_SIGNALS = {
+    -signal.SIGSEGV: "it used an illegal or misaligned address, or overflowed its stack.",
+    -signal.SIGBUS: "it used an illegal address.",
+    -signal.SIGFPE: "it divided an integer by zero.",
+    -signal.SIGILL: "it used an illegal address, or trapped.",
+    -signal.SIGTRAP: "it trapped.",
+    -signal.SIGABRT: "it aborted.",
+}
+
+
+class ContextProcess:
+    def __init__(self, token: bytes, address: str, device: str) -> None:
+        self.token = token
+        self._stderr = os.memfd_create("stderr")  # a failed assert's text arrives here
+        orders = {"address": address, "device": device, "token": token.decode()}
+        self.process = spawn("gpusched_worker.context", orders, self._stderr)
+        self.descriptor = os.pidfd_open(self.process.pid)
+
+    def reap(self) -> messages.ContextExited:
+        status = self.process.wait()
+        start = max(0, os.fstat(self._stderr).st_size - _REASON_BYTES)
+        lines = os.pread(self._stderr, _REASON_BYTES, start).decode(errors="replace").splitlines()
+        os.close(self._stderr)
+        os.close(self.descriptor)
+        if status in _FAULT_SIGNALS:
+            lines.append(_FAULT_SIGNALS[status])
+        elif status < 0 or not lines:
+            lines.append(f"the context {describe_exit(status)}.")
+        faulted = status == FAULT_STATUS or status in _FAULT_SIGNALS
+        return messages.ContextExited(self.token, faulted, "\n".join(reversed(lines[-2:])))
+
+
+def main() -> None:
+    orders = take_orders()
+    die_with(orders["parent"])
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    socket = sockets.connect(orders["address"], orders["token"].encode())
+    decoder = Decoder[messages.ToWorker](messages.ToWorker)
+    poller = zmq.Poller()
+    poller.register(socket, zmq.POLLIN)
+    contexts: dict[int, ContextProcess] = {}
+    socket.send(encode(messages.Ready()))
+    try:
+        while True:
+            ready, _ = poller.poll()[0]
+            if ready is not socket:
+                poller.unregister(ready)
+                socket.send(encode(contexts.pop(ready).reap()))
+            elif isinstance(message := decoder.decode(socket.recv()), messages.StartContext):
+                context = ContextProcess(message.token, orders["address"], orders["device"])
+                contexts[context.descriptor] = context
+                poller.register(context.descriptor, zmq.POLLIN)
+            else:
+                for context in contexts.values():
+                    if context.token == message.token:
+                        context.process.kill()
+    finally:
+        for context in contexts.values():
+            context.process.kill()
+        for context in contexts.values():
+            context.process.wait()
+
+
+main()

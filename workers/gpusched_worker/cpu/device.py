@@ -1,0 +1,127 @@
+"""The CPU device. Each call does its work before it returns, so streams mean nothing here."""
+
+import ctypes
+import mmap
+import os
+from collections.abc import Callable
+from time import perf_counter
+
+from gpusched.config import HOST_MEMORY
+from gpusched.errors import LaunchError, OutOfMemory
+from gpusched.protocol.devices import DeviceInfo, Limits
+from gpusched.protocol.jobs import ALIGNMENT, Launch, Texture, aligned
+from gpusched.protocol.kernels import CPU_TARGET, Binary
+from gpusched.protocol.memory import address_of
+from gpusched_worker.device import Event, Stream
+
+_STACK_BYTES = 1 << 20  # twice what a card allows a thread; untouched pages cost nothing
+_KEPT_FREE_BYTES = 1 << 30
+_TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # mallopt's parameters
+_libc = ctypes.CDLL(None)
+_libc.aligned_alloc.restype = ctypes.c_void_p
+_libc.aligned_alloc.argtypes = ctypes.c_size_t, ctypes.c_size_t
+_libc.mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+_libc.free.argtypes = _libc.dlclose.argtypes = (ctypes.c_void_p,)
+
+
+class _Launch(ctypes.Structure):  # mirrored in gpusched_threads.h
+    _fields_ = (
+        ("arguments", ctypes.c_void_p),
+        ("stacks", ctypes.c_void_p),
+        ("stack_bytes", ctypes.c_size_t),
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+    )
+
+
+class CpuModule:
+    def __init__(self, binary: Binary, stacks: int) -> None:
+        # It stays open, because the loader would take another file of the same name for this one.
+        self._file = open(os.memfd_create("kernel"), "wb", buffering=0)  # noqa: SIM115
+        self._file.write(binary.image)
+        self._library = ctypes.CDLL(f"/proc/self/fd/{self._file.fileno()}")
+        self._entry, self._stacks = self._library[binary.symbol], stacks
+        self._variables = [variable.symbol for variable in binary.info.variables]
+
+    def launcher(self, launch: Launch, parameters: int, stream: Stream) -> Callable[[], None]:
+        request = ctypes.byref(
+            _Launch(parameters, self._stacks, _STACK_BYTES, launch.grid, launch.block)
+        )
+        return lambda: self._entry(request)
+
+    def variable(self, symbol: str) -> int:
+        table = (ctypes.c_size_t * len(self._variables)).in_dll(self._library, "gpusched_variables")
+        return int(table[self._variables.index(symbol)])
+
+    def close(self) -> None:
+        _libc.dlclose(self._library._handle)
+        self._file.close()
+
+
+class CpuDevice:
+    def __init__(self) -> None:
+        memory = HOST_MEMORY // 2
+        self.info = DeviceInfo("CPU", "cpu", "", CPU_TARGET, memory, memory, Limits())
+        # The C library is the pool: fresh pages would cost more than most kernels.
+        _libc.mallopt(_MMAP_MAX, 0)
+        _libc.mallopt(_TRIM_THRESHOLD, _KEPT_FREE_BYTES)
+        size = self.info.limits.threads_per_block * _STACK_BYTES
+        self._stacks = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        for offset in range(0, size, _STACK_BYTES):
+            _libc.mprotect(address_of(self._stacks) + offset, mmap.PAGESIZE, 0)
+
+    def load(self, binary: Binary) -> CpuModule:
+        return CpuModule(binary, address_of(self._stacks))
+
+    def reserve(self, heap: int, stack: int) -> None:
+        """The host's heap and the stacks are already larger than a card's."""
+
+    def pin(self, address: int, size: int) -> None:
+        """The host reaches its own memory."""
+
+    def unpin(self, address: int) -> None:
+        pass
+
+    def allocate(self, size: int, stream: Stream) -> int:
+        if not (address := _libc.aligned_alloc(ALIGNMENT, aligned(size))):
+            raise OutOfMemory(f"The host cannot give the CPU device {size:,} bytes.")
+        return int(address)
+
+    def free(self, address: int, stream: Stream) -> None:
+        _libc.free(address)
+
+    def trim(self) -> None:
+        _libc.malloc_trim(0)
+
+    def copy(self, target: int, source: int, size: int, stream: Stream) -> None:
+        ctypes.memmove(target, source, size)
+
+    def zero(self, address: int, size: int, stream: Stream) -> None:
+        ctypes.memset(address, 0, size)
+
+    def new_texture(self, texture: Texture, source: int, stream: Stream) -> int:
+        raise LaunchError("The CPU device cannot run textures.")
+
+    def free_texture(self, handle: int) -> None:
+        pass
+
+    def flush_prints(self, stream: Stream) -> None:
+        """Its kernels call the C library's printf themselves."""
+
+    def new_stream(self) -> Stream:
+        return None
+
+    def new_event(self) -> Event:
+        return [0.0]
+
+    def record(self, event: Event, stream: Stream) -> None:
+        event[0] = perf_counter()
+
+    def wait(self, event: Event, stream: Stream) -> None:
+        pass
+
+    def reached(self, event: Event) -> bool:
+        return True
+
+    def elapsed(self, start: Event, end: Event) -> float:
+        return float(end[0] - start[0])

@@ -1,0 +1,67 @@
+"""Finds a card, and reads what it can do."""
+
+import uuid
+from typing import Any
+
+from cuda.bindings import driver
+from cuda.pathfinder import DynamicLibNotFoundError
+
+from gpusched.errors import Unavailable
+from gpusched.protocol.devices import DeviceInfo, Limits
+from gpusched_worker.cuda.calls import checked, describe
+
+_OLDEST_DRIVER = 13_000
+
+
+def _uuid(card: Any) -> str:
+    return f"GPU-{uuid.UUID(bytes=bytes(checked(driver.cuDeviceGetUuid(card)).bytes))}"
+
+
+def open_card(name: str) -> Any:
+    """By its CUDA index or its UUID. Its context becomes this thread's."""
+    try:
+        (result,) = driver.cuInit(0)
+    except (DynamicLibNotFoundError, RuntimeError):
+        raise Unavailable("NVIDIA's driver (libcuda.so.1) is not installed.") from None
+    if result:
+        raise Unavailable(f"CUDA does not start: {describe(result)}")
+    if (version := checked(driver.cuDriverGetVersion())) < _OLDEST_DRIVER:
+        raise Unavailable(f"its driver is for CUDA {version // 1000}. Install driver 580 or later.")
+    cards = [checked(driver.cuDeviceGet(i)) for i in range(checked(driver.cuDeviceGetCount()))]
+    for index, card in enumerate(cards):
+        if name in (str(index), _uuid(card)):
+            result, context = driver.cuDevicePrimaryCtxRetain(card)
+            if result:
+                raise Unavailable(f"it gives no context: {describe(result)}")
+            checked(driver.cuCtxSetCurrent(context))
+            return card
+    visible = ", ".join(f"cuda:{index} ({_uuid(card)})" for index, card in enumerate(cards))
+    raise Unavailable(f"there is no such card. The visible ones are {visible}.")
+
+
+def read_info(card: Any) -> DeviceInfo:
+    def read(name: str) -> int:
+        attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(checked(driver.cuDeviceGetAttribute(attribute, card)))
+
+    limits = Limits(
+        block=(read("MAX_BLOCK_DIM_X"), read("MAX_BLOCK_DIM_Y"), read("MAX_BLOCK_DIM_Z")),
+        grid=(read("MAX_GRID_DIM_X"), read("MAX_GRID_DIM_Y"), read("MAX_GRID_DIM_Z")),
+        threads_per_block=read("MAX_THREADS_PER_BLOCK"),
+        registers_per_block=read("MAX_REGISTERS_PER_BLOCK"),
+        shared_per_block=read("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        threads_per_processor=read("MAX_THREADS_PER_MULTIPROCESSOR"),
+        processors=read("MULTIPROCESSOR_COUNT"),
+    )
+    result, free, total = driver.cuMemGetInfo()
+    checked((result,))
+    return DeviceInfo(
+        name=checked(driver.cuDeviceGetName(256, card)).partition(b"\0")[0].decode(),
+        kind="cuda",
+        uuid=_uuid(card),
+        target=f"sm_{read('COMPUTE_CAPABILITY_MAJOR')}{read('COMPUTE_CAPABILITY_MINOR')}",
+        memory=total,
+        free_memory=free,
+        limits=limits,
+        visible_cards=checked(driver.cuDeviceGetCount()),
+    )

@@ -1,0 +1,107 @@
+"""A card, through the driver API."""
+
+from cuda.bindings import driver
+
+from gpusched.errors import LaunchError, OutOfMemory
+from gpusched.protocol.jobs import Texture
+from gpusched.protocol.kernels import Binary
+from gpusched_worker.cuda import cards
+from gpusched_worker.cuda.calls import checked, error_for
+from gpusched_worker.cuda.module import CudaModule
+from gpusched_worker.cuda.textures import Textures
+from gpusched_worker.device import Event, Stream
+
+_NOT_READY = 600
+_PRINT_BUFFER_BYTES = 64 << 20  # when it is full, the card overwrites the first lines in silence
+_PENDING_LAUNCHES = 32_768
+_LIMITS = driver.CUlimit
+
+
+class CudaDevice:
+    def __init__(self, name: str) -> None:
+        card = cards.open_card(name)
+        self.info = cards.read_info(card)
+        self._limits: dict[int, int] = {}
+        self._textures = Textures()
+        self._pool = checked(driver.cuDeviceGetDefaultMemPool(card))
+        keep = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        checked(driver.cuMemPoolSetAttribute(self._pool, keep, driver.cuuint64_t(2**64 - 1)))
+
+    def load(self, binary: Binary) -> CudaModule:
+        if b"vprintf" in binary.image:  # CUDA takes this only before such a kernel has run
+            self._raise_limit(_LIMITS.CU_LIMIT_PRINTF_FIFO_SIZE, _PRINT_BUFFER_BYTES)
+        if b"LaunchDevice" in binary.image:
+            self._raise_limit(_LIMITS.CU_LIMIT_DEV_RUNTIME_PENDING_LAUNCH_COUNT, _PENDING_LAUNCHES)
+        return CudaModule(binary, self.info)
+
+    def reserve(self, heap: int, stack: int) -> None:
+        self._raise_limit(_LIMITS.CU_LIMIT_MALLOC_HEAP_SIZE, heap)
+        try:
+            self._raise_limit(_LIMITS.CU_LIMIT_STACK_SIZE, stack)
+        except (OutOfMemory, LaunchError):
+            limits = self.info.limits
+            threads = limits.processors * limits.threads_per_processor
+            raise LaunchError(
+                f"{self.info.name} has no room for a stack of {stack:,} bytes for each of the "
+                f"{threads:,} threads that it can hold. Ask for a smaller stack."
+            ) from None
+
+    def _raise_limit(self, limit: int, value: int) -> None:
+        if value > self._limits.get(limit, 0):
+            checked(driver.cuCtxSetLimit(limit, value))
+            self._limits[limit] = value
+
+    def pin(self, address: int, size: int) -> None:
+        try:
+            checked(driver.cuMemHostRegister(address, size, 0))
+        except LaunchError as error:
+            raise OutOfMemory(str(error)) from None
+
+    def unpin(self, address: int) -> None:
+        checked(driver.cuMemHostUnregister(address))
+
+    def allocate(self, size: int, stream: Stream) -> int:
+        return int(checked(driver.cuMemAllocAsync(size, stream)))
+
+    def free(self, address: int, stream: Stream) -> None:
+        checked(driver.cuMemFreeAsync(address, stream))
+
+    def trim(self) -> None:
+        checked(driver.cuMemPoolTrimTo(self._pool, 0))
+
+    def copy(self, target: int, source: int, size: int, stream: Stream) -> None:
+        checked(driver.cuMemcpyAsync(target, source, size, stream))
+
+    def zero(self, address: int, size: int, stream: Stream) -> None:
+        checked(driver.cuMemsetD8Async(address, 0, size, stream))
+
+    def new_texture(self, texture: Texture, source: int, stream: Stream) -> int:
+        return self._textures.create(texture, source, stream)
+
+    def free_texture(self, handle: int) -> None:
+        self._textures.free(handle)
+
+    def flush_prints(self, stream: Stream) -> None:
+        checked(driver.cuStreamSynchronize(stream))
+
+    def new_stream(self) -> Stream:
+        return checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+
+    def new_event(self) -> Event:
+        return checked(driver.cuEventCreate(0))
+
+    def record(self, event: Event, stream: Stream) -> None:
+        checked(driver.cuEventRecord(event, stream))
+
+    def wait(self, event: Event, stream: Stream) -> None:
+        checked(driver.cuStreamWaitEvent(stream, event, 0))
+
+    def reached(self, event: Event) -> bool:
+        (result,) = driver.cuEventQuery(event)
+        if result and result != _NOT_READY:
+            raise error_for(result)
+        return not result
+
+    def elapsed(self, start: Event, end: Event) -> float:
+        milliseconds: float = checked(driver.cuEventElapsedTime(start, end))
+        return milliseconds / 1000

@@ -1,0 +1,43 @@
+"""Lanes: streams that carry one run each, and the gates that keep their big stages in single file.
+
+Two large copies in one direction, or two kernels that each fill the card, would only share it.
+Taking turns costs nothing, ends the first sooner, and keeps waiting out of their timings.
+"""
+
+from collections.abc import Hashable
+
+from gpusched_worker.device import Device, Event
+
+Gates = dict[Hashable, tuple["Lane", Event]]  # who went through last, and when it will be through
+
+
+class Lane:
+    def __init__(self, device: Device, gates: Gates) -> None:
+        self._device, self._gates = device, gates
+        self.stream = device.new_stream()
+        self._events = [device.new_event() for _ in range(4)]
+        self._used = 0
+
+    def mark(self) -> Event:
+        """An event at this point of the stream."""
+        if self._used == len(self._events):
+            self._events.append(self._device.new_event())
+        event = self._events[self._used]
+        self._used += 1
+        self._device.record(event, self.stream)
+        return event
+
+    def queue_at(self, gate: Hashable) -> bool:
+        """Whether the stream has to wait."""
+        if ahead := self._gates.get(gate):
+            self._device.wait(ahead[1], self.stream)
+        return ahead is not None
+
+    def hold(self, gate: Hashable, until: Event) -> None:
+        self._gates[gate] = self, until
+
+    def clear(self) -> None:
+        self._used = 0
+        if self._gates:
+            for gate in [gate for gate, (lane, _) in self._gates.items() if lane is self]:
+                del self._gates[gate]

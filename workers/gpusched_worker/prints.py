@@ -1,0 +1,26 @@
+"""Catches what kernels print, which CUDA writes to the process's standard output."""
+
+import ctypes
+import os
+
+MAX_BYTES = 16 << 20
+_STDOUT = 1
+
+
+class Prints:
+    def __init__(self) -> None:
+        file = os.memfd_create("stdout")
+        os.dup2(file, _STDOUT)
+        os.close(file)
+        self._libc = ctypes.CDLL(None)
+        self.in_use = False  # by a job, since two jobs' lines could not be told apart
+
+    def take(self) -> str:
+        self._libc.fflush(None)
+        size = os.lseek(_STDOUT, 0, os.SEEK_CUR)
+        text = os.pread(_STDOUT, MAX_BYTES, 0).decode(errors="replace")
+        os.ftruncate(_STDOUT, 0)
+        os.lseek(_STDOUT, 0, os.SEEK_SET)
+        return (
+            text if size <= MAX_BYTES else f"{text}\n[{size - MAX_BYTES:,} more bytes were cut]\n"
+        )

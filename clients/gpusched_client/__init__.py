@@ -1,1 +1,48 @@
 """The Python API. Programs reach it as `import gpusched`."""
+
+from gpusched.errors import (
+    ArgumentError,
+    CompileError,
+    ConfigError,
+    DataLost,
+    Denied,
+    Error,
+    KernelFault,
+    LaunchError,
+    OutOfMemory,
+    ProtocolError,
+    Unavailable,
+)
+from gpusched_client.client import Client
+from gpusched_client.connecting import connect, inspect, local
+from gpusched_client.jobs import Job
+from gpusched_client.kernel import Kernel
+from gpusched_client.launch import Launch
+from gpusched_client.markers import const, out, texture
+from gpusched_client.results import Result, Timings
+
+__all__ = [
+    "ArgumentError",
+    "Client",
+    "CompileError",
+    "ConfigError",
+    "DataLost",
+    "Denied",
+    "Error",
+    "Job",
+    "Kernel",
+    "KernelFault",
+    "Launch",
+    "LaunchError",
+    "OutOfMemory",
+    "ProtocolError",
+    "Result",
+    "Timings",
+    "Unavailable",
+    "connect",
+    "const",
+    "inspect",
+    "local",
+    "out",
+    "texture",
+]

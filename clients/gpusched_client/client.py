@@ -1,0 +1,93 @@
+"""The client: a program's handle on a daemon."""
+
+import weakref
+from collections.abc import Iterable
+from math import prod
+from typing import Self
+
+from numpy.typing import DTypeLike
+
+from gpusched.protocol import messages
+from gpusched.protocol.codec import encode
+from gpusched.protocol.devices import DeviceStatus
+from gpusched.protocol.kernels import Inspection
+from gpusched_client.hazards import SharedOwner
+from gpusched_client.kernel import Kernel
+from gpusched_client.markers import Array, Shape, checked_dtype, checked_shape
+from gpusched_client.session import Session
+from gpusched_client.sources import PathLike, read_source
+
+_OLDEST_ARCHITECTURE = "sm_75"
+
+
+class Client:
+    """From `gs.local()` or `gs.connect()`. It is safe to share between threads."""
+
+    def __init__(self, session: Session, address: str) -> None:
+        self.session, self.address = session, address
+        weakref.finalize(self, session.leave)
+        self.known_devices = session.first_devices().devices
+        session.least_jobs = 2 * len(self.known_devices) + 1
+        self._kernels = weakref.WeakValueDictionary[bytes, Kernel]()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self.close(cancel=error_type is not None)
+
+    def close(self, cancel: bool = False) -> None:
+        """Wait for the unfinished jobs, or cancel them, and disconnect. Results stay valid."""
+        self.session.close(wait_for_jobs=not cancel)
+
+    def devices(self) -> list[DeviceStatus]:
+        return self.session.ask(messages.ListDevices, messages.Devices).devices
+
+    def kernel(
+        self,
+        source: PathLike | bytes,
+        name: str | None = None,
+        *,
+        options: str | Iterable[str] = (),
+        include_dirs: PathLike | Iterable[PathLike] = (),
+        signature: str | None = None,
+    ) -> Kernel:
+        """Compile CUDA C++ text, or a `.cu`, `.cuh`, `.ptx`, `.cubin` or `.fatbin` file.
+
+        `name` is as in C++, and may be left out where there is one kernel. `signature` declares
+        a binary's parameters: "float a, const float* x".
+        """
+        self.session.check_open()
+        read = read_source(source, name, options, include_dirs, signature)
+        if not (kernel := self._kernels.get(key := encode(read))):
+            compiled = self.session.ask(lambda n: messages.Compile(n, read), messages.Compiled)
+            kernel = self._kernels[key] = Kernel(self, compiled)
+        return kernel
+
+    def inspect(
+        self,
+        source: PathLike | bytes,
+        name: str | None = None,
+        *,
+        arch: str | None = None,
+        options: str | Iterable[str] = (),
+        include_dirs: PathLike | Iterable[PathLike] = (),
+    ) -> Inspection:
+        """Each kernel's signature, resources and occupancy, for `arch` or else the first card."""
+        cards = [device.target for device in self.known_devices if device.uuid]
+        target = arch or (*cards, _OLDEST_ARCHITECTURE)[0]
+        read = read_source(source, name, options, include_dirs, None)
+        return self.session.ask(
+            lambda n: messages.Inspect(n, read, target), messages.Inspected
+        ).inspection
+
+    def empty(self, shape: Shape, dtype: DTypeLike = float) -> Array:
+        """An array in pinned memory that jobs use in place. Leave it alone while one does."""
+        self.session.check_open()
+        extents, element, pool = (
+            checked_shape(shape),
+            checked_dtype(dtype),
+            self.session.stager.pool,
+        )
+        block = pool.take(prod(extents) * element.itemsize)
+        return SharedOwner(block, pool).array(extents, element)

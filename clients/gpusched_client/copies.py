@@ -1,0 +1,82 @@
+"""Large host copies, on several threads: one thread moves a fraction of what a card's link can."""
+
+import os
+import threading
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import numpy as np
+
+from gpusched.protocol.sockets import CORES
+from gpusched_client.markers import Array
+
+THREADS = max(1, min(12, CORES - 4), min(CORES, 2))
+_LEAST_PIECE, _LARGEST_PIECE = 512 << 10, 4 << 20
+_Piece = tuple[Array, Array, int, SimpleQueue[Any], object]
+
+
+class _Helpers:
+    def __init__(self) -> None:
+        self.pieces: SimpleQueue[_Piece] = SimpleQueue()
+        self.are_started = False
+
+    def start(self) -> None:
+        self.are_started = True
+        for _ in range(THREADS - 1):
+            threading.Thread(target=self._serve, name="gpusched-copy", daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            _copy_piece(*self.pieces.get())
+
+
+_helpers = _Helpers()
+os.register_at_fork(after_in_child=_helpers.__init__)  # type: ignore[misc]
+
+
+def _copy_piece(
+    target: Array, source: Array, index: int, done: SimpleQueue[Any], _: object
+) -> None:
+    try:
+        target[...] = source
+    except Exception as error:
+        done.put(error)
+    else:
+        done.put(index)
+
+
+def copy(
+    target: Array, source: Array, keep: object, on_progress: Callable[[int], None] | None = None
+) -> None:
+    """`keep` stays alive until no thread copies. `on_progress` hears how many bytes are in place."""
+    if target.nbytes < 2 * _LEAST_PIECE:
+        target[...] = source
+        return
+    if source.flags.c_contiguous and target.flags.c_contiguous:
+        target, source = target.reshape(-1), source.reshape(-1)
+        if source.dtype == target.dtype:
+            target, source = target.view(np.uint8), source.view(np.uint8)
+    if not _helpers.are_started:
+        _helpers.start()
+    row = target.nbytes // len(target)
+    piece = min(max(-(-target.nbytes // THREADS), _LEAST_PIECE), _LARGEST_PIECE)
+    step, done = -(-piece // row), SimpleQueue[Any]()
+    starts = range(0, len(target), step)
+    for index, start in enumerate(starts):
+        part = slice(start, start + step)
+        _helpers.pieces.put((target[part], source[part], index, done, keep))
+    finished, in_place = set(), 0
+    while in_place < len(starts):
+        try:
+            if done.empty():
+                _copy_piece(*_helpers.pieces.get_nowait())
+        except Empty:
+            pass
+        if isinstance(outcome := done.get(), Exception):
+            raise outcome
+        finished.add(outcome)
+        while in_place in finished:
+            in_place += 1
+        if on_progress:
+            on_progress(min(in_place * step, len(target)) * row)

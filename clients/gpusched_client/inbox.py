@@ -1,0 +1,122 @@
+"""Receives messages. A thread that waits reads the socket itself, which saves waking it later.
+
+One thread at a time *leads*: it reads, and handles every message. Others wait for its notice. A
+background thread leads only while jobs have futures and no caller is waiting.
+"""
+
+import math
+import socket
+import threading
+from collections.abc import Callable
+from threading import get_ident
+from time import monotonic, sleep
+
+import zmq
+
+from gpusched.protocol import messages, sockets
+from gpusched.protocol.codec import Decoder
+from gpusched_client.interrupts import HeldInterrupts
+
+_HEAD_START_SECONDS = 0.001  # for a caller that is about to wait anyway
+_decoder = Decoder[messages.ToClient](messages.ToClient)
+
+
+class Inbox:
+    def __init__(
+        self,
+        receiver: sockets.Socket,
+        side_socket: socket.socket,
+        handle: Callable[[messages.ToClient | None], None],
+        announce: Callable[[], None],
+        needs_attention: Callable[[], bool],
+    ) -> None:
+        """`handle` gets None once the connection has ended. `announce` follows each `handle`."""
+        self._socket, self._handle, self._announce = receiver, handle, announce
+        self._needs_attention = needs_attention
+        self._poller = zmq.Poller()
+        self._poller.register(receiver, zmq.POLLIN)
+        self._poller.register(side_socket.fileno(), zmq.POLLERR)
+        self._lock = threading.RLock()
+        self._notice = threading.Condition(self._lock)
+        self._leader = 0
+        self._followers = self._callers = 0
+        self._attention = threading.Event()
+        threading.Thread(target=self._attend, name="gpusched-receive", daemon=True).start()
+
+    def attend_soon(self) -> None:
+        if not self._attention.is_set():
+            self._attention.set()
+
+    def wait(self, is_done: Callable[[], object], timeout: float | None = None) -> None:
+        """Until `is_done`, the timeout or the connection's end."""
+        try:
+            with self._lock:
+                self._callers += 1
+            self._wait(is_done, None if timeout is None else monotonic() + timeout, spin=True)
+        finally:
+            with self._lock:
+                self._callers -= 1
+            if self._needs_attention():
+                self.attend_soon()
+
+    def _attend(self) -> None:
+        while not self._socket.closed:
+            self._attention.wait()
+            sleep(_HEAD_START_SECONDS)
+            self._attention.clear()
+            self._wait(lambda: self._callers or not self._needs_attention(), None, spin=False)
+
+    def _wait(self, is_done: Callable[[], object], deadline: float | None, spin: bool) -> None:
+        me = get_ident()
+        was_leading = self._leader == me  # a future's callback may wait in its turn
+        try:
+            if was_leading or self._follow(is_done, deadline, me):
+                while not is_done() and not self._socket.closed and self._read(deadline, spin):
+                    pass
+        finally:
+            if self._leader == me and not was_leading:
+                self._leader = 0
+                self._notify()
+
+    def _follow(self, is_done: Callable[[], object], deadline: float | None, me: int) -> bool:
+        """Whether this thread has become the leader."""
+        with self._lock:
+            self._followers += 1
+            try:
+                while self._leader:
+                    left = None if deadline is None else deadline - monotonic()
+                    if is_done() or (left is not None and left <= 0):
+                        return False
+                    self._notice.wait(left)
+                self._leader = me
+            finally:
+                self._followers -= 1
+        return True
+
+    def _notify(self) -> None:
+        if self._followers:
+            with self._lock:
+                self._notice.notify_all()
+
+    def _read(self, deadline: float | None, spin: bool) -> bool:
+        """Handle one message, unless the deadline comes first."""
+        spin = spin and (deadline is None or deadline - monotonic() > sockets.SPIN_SECONDS)
+        has_message = (sockets.spin_until_readable if spin else sockets.is_readable)(self._socket)
+        if not has_message:
+            left = None if deadline is None else min(max(deadline - monotonic(), 0), 1e6)
+            if not self._poller.poll(None if left is None else math.ceil(left * 1000)):
+                return False
+            has_message = sockets.is_readable(self._socket)
+        try:
+            with HeldInterrupts():
+                if has_message:
+                    self._handle(_decoder.decode(self._socket.recv()))
+                else:
+                    self._handle(None)
+                    self._socket.close()
+                    self._attention.set()
+            self._notify()
+            self._announce()
+        finally:
+            self._notify()
+        return True

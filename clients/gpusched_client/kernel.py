@@ -1,0 +1,87 @@
+"""A compiled kernel, from which launches are made."""
+
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from gpusched.errors import LaunchError
+from gpusched.protocol import jobs, messages
+from gpusched.protocol.devices import Dim3
+from gpusched.protocol.kernels import KernelInfo
+from gpusched_client import geometry
+from gpusched_client.binding import Binder
+from gpusched_client.launch import Launch
+
+if TYPE_CHECKING:
+    from gpusched_client.client import Client
+
+_REMEMBERED_LAUNCHES = 256
+
+
+class Kernel:
+    """`kernel[grid, block]` and `kernel.over(shape)` give launches."""
+
+    def __init__(self, client: "Client", compiled: messages.Compiled) -> None:
+        self.client, self._compiled = client, compiled
+        self.info: KernelInfo = next(iter(compiled.infos.values()))
+        self.binder = Binder(self.info)
+        # Equal launches share one description, which lets their jobs travel together.
+        self._described: dict[tuple[Dim3, Dim3, int], jobs.Launch] = {}
+        weakref.finalize(self, client.session.outbox.post, messages.ReleaseKernel(compiled.kernel))
+
+    @property
+    def name(self) -> str:
+        return self.info.name
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.info.signature}>"
+
+    def __call__(self, *_: Any, **__: Any) -> None:
+        raise LaunchError(f"Give {self.name} a size first: kernel.over(n) or kernel[grid, block].")
+
+    def __getitem__(self, size: tuple[Any, ...]) -> Launch:
+        """As `<<<grid, block, shared_bytes>>>`: ints, or tuples in x, y, z order."""
+        if not isinstance(size, tuple) or len(size) not in (2, 3):
+            raise LaunchError(
+                "A launch is kernel[grid, block] or kernel[grid, block, shared_bytes]."
+            )
+        grid, block = geometry.as_dim3(size[0], "grid", 0), geometry.as_dim3(size[1], "block", 1)
+        return Launch(
+            self, self._describe(grid, block, size[2] if size[2:] else 0), may_be_empty=False
+        )
+
+    def over(self, shape: Any, block: Any = None, shared_bytes: int = 0) -> Launch:
+        """At least one thread an element. `shape` is in NumPy's order, and `block` is x, y, z."""
+        infos = self._compiled.infos
+        hungriest = max(infos.values(), key=lambda info: info.registers)
+        limits = next(d.limits for d in self.client.known_devices if d.target in infos)
+        grid, chosen = geometry.cover(hungriest, limits, shape, block)
+        return Launch(self, self._describe(grid, chosen, shared_bytes), may_be_empty=True)
+
+    def why_not(self, index: int, grid: Dim3, block: Dim3, shared: int) -> str | None:
+        """Why this device cannot take such a launch."""
+        device = self.client.known_devices[index]
+        if info := self._compiled.infos.get(device.target):
+            return geometry.why_not(info, device, grid, block, shared)
+        return self._compiled.errors.get(device.target) or device.problem
+
+    def _describe(self, grid: Dim3, block: Dim3, shared_bytes: Any) -> jobs.Launch:
+        shared = geometry.as_dim3([shared_bytes], "dynamic shared memory", 0)[0]
+        if described := self._described.get((grid, block, shared)):
+            return described
+        reasons = [
+            self.why_not(i, grid, block, shared) for i in range(len(self.client.known_devices))
+        ]
+        able = tuple(index for index, reason in enumerate(reasons) if reason is None)
+        if not able:
+            raise LaunchError("\n".join(dict.fromkeys(filter(None, reasons))))
+        if len(self._described) >= _REMEMBERED_LAUNCHES:
+            self._described.clear()
+        described = self._described[grid, block, shared] = jobs.Launch(
+            self._compiled.kernel,
+            grid,
+            block,
+            shared,
+            devices=able if len(able) < len(reasons) else None,
+            cooperative=self.info.cooperative,
+        )
+        return described

@@ -1,0 +1,167 @@
+"""The memory that a client shares with its contexts.
+
+A block returns to the pool when the last reference to it goes: a job's, or an array's.
+"""
+
+import mmap
+import os
+import threading
+from bisect import bisect
+from collections import deque
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from gpusched.config import HOST_MEMORY
+from gpusched.errors import OutOfMemory
+from gpusched.protocol.jobs import OFFSET_BITS, aligned
+from gpusched.protocol.memory import address_of, create_segment
+from gpusched_client.dtypes import DType
+from gpusched_client.markers import Array
+
+_STEP_BYTES = 2 << 20
+_LARGEST_GROWTH = 256 << 20
+IDLE_SECONDS = 20.0
+
+
+class Segment:
+    def __init__(
+        self, number: int, descriptor: int, size: int, unshare: Callable[[int], None]
+    ) -> None:
+        self.number, self.size, self._unshare = number, size, unshare
+        self.memory = mmap.mmap(descriptor, size)
+        self.address = address_of(self.memory)
+        self.gaps = [(0, size)]  # start and end, in order
+        self.last_used = monotonic()
+
+    def __del__(self) -> None:
+        self._unshare(self.number)
+
+    @property
+    def is_unused(self) -> bool:
+        return self.gaps == [(0, self.size)]
+
+    def take(self, size: int) -> int | None:
+        for index, (start, end) in enumerate(self.gaps):
+            if end - start >= size:
+                self.gaps[index : index + 1] = [(start + size, end)] if end - start > size else []
+                return start
+        return None
+
+    def give_back(self, start: int, end: int) -> None:
+        gaps = self.gaps
+        index = bisect(gaps, (start, end))
+        if index < len(gaps) and gaps[index][0] == end:
+            end = gaps.pop(index)[1]
+        if index and gaps[index - 1][1] == start:
+            gaps[index - 1] = gaps[index - 1][0], end
+        else:
+            gaps.insert(index, (start, end))
+        self.last_used = monotonic()
+
+
+class Block:
+    __slots__ = ("_returned", "is_lent", "offset", "place", "segment", "size")
+
+    def __init__(self, segment: Segment, offset: int, size: int, returned: deque[Any]) -> None:
+        self.segment, self.offset, self.size, self._returned = segment, offset, size, returned
+        self.place = segment.number << OFFSET_BITS | offset
+        self.is_lent = False
+
+    def __del__(self) -> None:  # it may run anywhere, so it takes no lock
+        self._returned.append((self.segment, self.offset, self.size, self.is_lent))
+
+    def view(self, shape: tuple[int, ...], dtype: DType, start: int = 0) -> Array:
+        """Valid only while something else holds the block."""
+        return np.ndarray(shape, dtype, self.segment.memory, self.offset + start)
+
+
+class Owner:
+    """The base of an array in a block, which it keeps out of the pool."""
+
+    def __init__(self, block: Block) -> None:
+        self.block = block
+        self.address = block.segment.address + block.offset
+        self.__array_interface__ = {
+            "shape": (block.size,),
+            "typestr": "|u1",
+            "data": (self.address, False),
+        }
+
+    def array(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        return np.ndarray(shape, dtype, np.asarray(self))
+
+
+class Pool:
+    def __init__(
+        self, share: Callable[[int, int], int], unshare: Callable[[int], None], spare_bytes: int
+    ) -> None:
+        self._share, self._unshare, self._spare_bytes = share, unshare, spare_bytes
+        self._lock = threading.Lock()
+        self._segments: list[Segment] = []
+        self._returned: deque[tuple[Segment, int, int, bool]] = deque()
+        self._lent = 0
+
+    def take(self, size: int) -> Block:
+        size = aligned(size)
+        with self._lock:
+            self._collect()
+            for segment in self._segments:
+                if (offset := segment.take(size)) is not None:
+                    return Block(segment, offset, size, self._returned)
+            segment = self._grow(size)
+            return Block(segment, segment.take(size) or 0, size, self._returned)
+
+    def lend(self, block: Block) -> bool:
+        """Whether a result may stay in its block, which saves copying it out."""
+        with self._lock:
+            self._collect()
+            block.is_lent = self._lent + block.size <= self._spare_bytes
+            self._lent += block.size * block.is_lent
+            return block.is_lent
+
+    def trim(self) -> None:
+        with self._lock:
+            self._collect()
+            stale = monotonic() - IDLE_SECONDS
+            self._segments = [s for s in self._segments if not s.is_unused or s.last_used > stale]
+
+    def retire(self) -> None:
+        """Reuse nothing that exists now. A forked child may hold results that lie in it."""
+        self._segments = [segment for segment in self._segments if segment.is_unused]
+
+    def close(self) -> None:
+        self._segments = []
+        # Blocks that come back later must not keep their segments alive.
+        self._returned.__init__((), 0)  # type: ignore[misc]
+
+    def _collect(self) -> None:
+        while self._returned:
+            segment, offset, size, was_lent = self._returned.popleft()
+            segment.give_back(offset, offset + size)
+            self._lent -= size * was_lent
+
+    def _grow(self, needed: int) -> Segment:
+        if sum(segment.size for segment in self._segments if segment.is_unused) > self._spare_bytes:
+            self._segments = [segment for segment in self._segments if not segment.is_unused]
+        total = sum(segment.size for segment in self._segments)
+        size = (
+            -(-max(needed, min(total, _LARGEST_GROWTH) // needed * needed) // _STEP_BYTES)
+            * _STEP_BYTES
+        )
+        try:
+            if total + size > HOST_MEMORY:
+                raise OSError(0, f"the machine has {HOST_MEMORY:,}")
+            descriptor = create_segment(size)
+            try:
+                segment = Segment(self._share(descriptor, size), descriptor, size, self._unshare)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise OutOfMemory(
+                f"An array needs {needed:,} bytes of host memory: {error.strerror}."
+            ) from None
+        self._segments.append(segment)
+        return segment

@@ -1,0 +1,77 @@
+"""What a finished job gives back."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Struct
+
+from gpusched.protocol.messages import Finished
+
+
+@dataclass(frozen=True)
+class Timings:
+    """Seconds. `upload`, `kernel` and `download` come from the device's events."""
+
+    queued: float
+    upload: float
+    kernel: float
+    download: float
+    total: float
+    batch: int  # above 1, this tiny job travelled with others, and the device's times are means
+
+
+class Outcome(Struct, gc=False):
+    """Shared by the jobs that were timed together."""
+
+    finished: Finished
+    kernel_seconds: float
+    received: float
+
+
+class Result(Struct, eq=False):
+    """`result["y"]` is the array behind a non-const pointer, by name or by position."""
+
+    _arrays: dict[str, Any]
+    _names: list[str]
+    _outcome: Outcome
+    _submitted: float
+
+    def __getitem__(self, key: str | int) -> Any:
+        name = key if isinstance(key, str) else self._names[key]
+        if name not in self._arrays:
+            outputs = ", ".join(self._arrays) or "none"
+            raise KeyError(f"{name} is no output of this job. Its outputs are: {outputs}.")
+        return self._arrays[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._arrays
+
+    __iter__ = None  # or Python would index it from 0
+
+    def keys(self) -> list[str]:
+        return list(self._arrays)
+
+    @property
+    def timings(self) -> Timings:
+        outcome = self._outcome
+        measured, kernel = outcome.finished.measured, outcome.kernel_seconds
+        on_device = measured.upload + kernel + measured.download
+        return Timings(
+            queued=max(measured.ended - self._submitted - on_device, 0.0),
+            upload=measured.upload,
+            kernel=kernel,
+            download=measured.download,
+            total=outcome.received - self._submitted,
+            batch=len(outcome.finished.jobs),
+        )
+
+    @property
+    def devices(self) -> list[int]:
+        return [self._outcome.finished.device]
+
+    @property
+    def stdout(self) -> str:
+        return self._outcome.finished.measured.stdout
+
+    def __repr__(self) -> str:
+        return f"Result(outputs={self.keys()}, devices={self.devices}, {self.timings})"

@@ -1,0 +1,260 @@
+"""One connection to a daemon: the jobs and requests that it has open, and its credits."""
+
+import contextlib
+import os
+import socket
+import weakref
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from itertools import count, islice
+from time import monotonic
+from typing import Any, TypeVar
+
+from gpusched.errors import Unavailable, rebuilt
+from gpusched.protocol import jobs, messages, side, sockets
+from gpusched.protocol.codec import encode
+from gpusched_client.inbox import Inbox
+from gpusched_client.interrupts import HeldInterrupts
+from gpusched_client.outbox import Outbox
+from gpusched_client.pool import Pool
+from gpusched_client.results import Outcome, Result
+from gpusched_client.staging import Staged, Stager, Stretch
+
+Answer = TypeVar("Answer", bound=messages.Answer)
+_sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
+
+
+class Session:
+    def __init__(
+        self, address: str, side_socket: socket.socket, on_end: Callable[[], None]
+    ) -> None:
+        welcome, _ = side.ask(side_socket, messages.Hello(messages.VERSION))
+        assert isinstance(welcome, messages.Welcome)
+        side_socket.settimeout(None)
+        self._side_socket, self._on_end = side_socket, on_end
+        self._max_jobs, self._max_bytes = welcome.max_jobs, welcome.max_bytes
+        self.least_jobs = 2  # that may be under way whatever their size
+        self.ended: str | None = None  # why
+        self._is_leaving = self._is_forked = self._has_gone = False
+        self._ids = count(1)
+        self._unfinished: dict[int, Staged] = {}
+        self._bytes = self._futures = 0
+        self._resolved: deque[Staged] = deque()  # whose futures have yet to hear of it
+        self._answers: dict[int, messages.Answer | None] = {}
+        pool = Pool(self._share, self._unshare, 2 * welcome.max_bytes)
+        self.stager = Stager(pool, self._await_access)
+        receiver = sockets.connect(address, welcome.token)
+        self.outbox = Outbox(sockets.connect(address, welcome.token + sockets.SENDER), pool.trim)
+        # The daemon can answer on this socket only once it has heard from it.
+        self._greeting = next(self._ids)
+        self._answers[self._greeting] = None
+        receiver.send(encode(messages.ListDevices(self._greeting)))
+        self._inbox = Inbox(
+            receiver, side_socket, self._handle, self._announce, self._needs_attention
+        )
+        _sessions.add(self)
+
+    def first_devices(self) -> messages.Devices:
+        return self._await_answer(self._greeting, messages.Devices)
+
+    def check_open(self) -> None:
+        if self.ended:
+            raise Unavailable(self.ended)
+
+    def ask(self, request: Callable[[int], messages.FromClient], expected: type[Answer]) -> Answer:
+        self.check_open()
+        number = next(self._ids)
+        self._answers[number] = None
+        self.outbox.post(request(number))
+        return self._await_answer(number, expected)
+
+    def _await_answer(self, number: int, expected: type[Answer]) -> Answer:
+        try:
+            self.wait(lambda: self._answers[number])
+        finally:
+            answer = self._answers.pop(number)
+        if isinstance(answer, messages.Refused):
+            raise rebuilt(answer.problem.kind, answer.problem.message)
+        if not isinstance(answer, expected):
+            raise Unavailable(self.ended)
+        return answer
+
+    def wait(self, is_done: Callable[[], object], timeout: float | None = None) -> None:
+        if self._is_forked:
+            self.check_open()
+        self.outbox.flush()
+        self._announce()
+        self._inbox.wait(is_done, timeout)
+
+    def await_credit(self) -> None:
+        if self.ended or len(self._unfinished) >= self._max_jobs or self._bytes > self._max_bytes:
+            self.check_open()
+            self.wait(self._has_credit)
+
+    def _has_credit(self) -> bool:
+        jobs = len(self._unfinished)
+        return jobs < self._max_jobs and (self._bytes <= self._max_bytes or jobs < self.least_jobs)
+
+    def submit(self, launch: jobs.Launch, parameters: bytearray, staged: Staged) -> bool:
+        """Says whether it has left the outbox."""
+        unfinished, outbox = self._unfinished, self.outbox
+        while True:
+            with outbox.lock:
+                if self.ended:
+                    raise Unavailable(self.ended)
+                if len(unfinished) < self._max_jobs:
+                    staged.id = number = next(self._ids)
+                    if staged.stretches:
+                        self._order(staged)
+                    job = jobs.Job(number, parameters, staged.rows, staged.memory, staged.extras)  # type: ignore[arg-type]
+                    unfinished[number] = staged
+                    self._bytes += staged.size
+                    if staged.job is not None:
+                        staged.job.id = number
+                        self._futures += 1
+                    has_left = outbox.add(launch, job, staged.submitted)
+                    break
+            self.await_credit()
+        if staged.job is not None:
+            self._inbox.attend_soon()
+        return has_left
+
+    def cancel(self, numbers: list[int]) -> None:
+        with contextlib.suppress(Unavailable):
+            self.ask(lambda request: messages.Cancel(request, numbers), messages.Acknowledged)
+
+    def abandon(self, numbers: list[int]) -> None:
+        """Cancel without waiting for the answer. A finaliser may call this."""
+        if numbers:
+            self.outbox.post(messages.Cancel(next(self._ids), numbers))
+
+    def result_of(self, staged: Staged, names: list[str], write_back: bool) -> Result | Exception:
+        outcome = staged.outcome
+        if type(outcome) is Outcome:
+            return Result(self.stager.collect(staged, write_back), names, outcome, staged.submitted)
+        return outcome if isinstance(outcome, Exception) else Unavailable(self.ended)
+
+    def _order(self, staged: Staged) -> None:
+        after: set[int] = set()
+        for owner, start, end, writes in staged.stretches:
+            after |= owner.conflicts(start, end, writes, self._unfinished)
+        for owner, start, end, writes in staged.stretches:
+            owner.record(start, end, writes, staged.id, self._unfinished)
+        if after:
+            staged.more().after = sorted(after)
+
+    def _await_access(self, stretch: Stretch) -> None:
+        owner, start, end, writes = stretch
+        with self.outbox.lock:
+            earlier = owner.conflicts(start, end, writes, self._unfinished)
+        for number in earlier:
+            self.wait(lambda: number not in self._unfinished)  # noqa: B023
+
+    def _handle(self, message: messages.ToClient | None) -> None:
+        if isinstance(message, messages.Finished):
+            numbers, now = iter(message.jobs), monotonic()
+            for timed_together, seconds in message.measured.kernels:
+                self._settle(islice(numbers, timed_together), Outcome(message, seconds, now))
+        elif isinstance(message, messages.Failed):
+            for number in message.jobs:
+                self._settle([number], rebuilt(message.problem.kind, message.problem.message))
+        elif message is None:
+            self._end("The client is closed." if self._is_leaving else "The daemon has stopped.")
+        elif message.request in self._answers:
+            self._answers[message.request] = message
+        elif isinstance(message, messages.Compiled):  # its asker was interrupted
+            self.outbox.post(messages.ReleaseKernel(message.kernel))
+        elif isinstance(message, messages.Refused) and not message.request:
+            self.ended = f"The daemon refused a message. {message.problem.message}"
+            self._hang_up()
+
+    def _settle(self, numbers: Any, outcome: Outcome | Exception) -> None:
+        with self.outbox.lock:
+            for number in numbers:
+                if staged := self._unfinished.pop(number, None):
+                    staged.outcome = outcome
+                    self._bytes -= staged.size
+                    if staged.job is not None:
+                        self._futures -= 1
+                        self._resolved.append(staged)
+
+    def _announce(self) -> None:
+        """Resolve futures. Their callbacks run here, and may wait for other jobs."""
+        if not self._resolved:
+            return
+        with HeldInterrupts(), contextlib.suppress(IndexError):
+            while True:
+                staged = self._resolved.popleft()
+                job, staged.job = staged.job, None
+                try:
+                    result = self.result_of(staged, job.names, write_back=False)
+                except MemoryError as error:
+                    result = error
+                job.fail(result) if isinstance(result, Exception) else job.set_result(result)
+
+    def _needs_attention(self) -> bool:
+        return bool(self._futures or self._resolved or self._is_leaving) and not self._has_gone
+
+    def _share(self, descriptor: int, size: int) -> int:
+        with HeldInterrupts():
+            shared, _ = side.ask(self._side_socket, messages.Share(size), descriptor)
+        assert isinstance(shared, messages.Shared)
+        return shared.segment
+
+    def _unshare(self, segment: int) -> None:
+        if not self.ended:
+            with contextlib.suppress(OSError):
+                side.send(self._side_socket, messages.Unshare(segment))
+
+    def _hang_up(self) -> None:
+        with contextlib.suppress(OSError):
+            self._side_socket.shutdown(socket.SHUT_RDWR)
+
+    def leave(self) -> None:
+        """Start closing, without waiting. Whichever thread leads then sees the connection end."""
+        if not self._is_forked:
+            self._is_leaving = True
+            self._hang_up()
+            self._inbox.attend_soon()
+
+    def close(self, wait_for_jobs: bool) -> None:
+        if self._is_forked:
+            return
+        try:
+            if wait_for_jobs:
+                self.wait(lambda: not self._unfinished)
+        finally:
+            self.leave()
+            self.wait(lambda: False)
+
+    def _end(self, reason: str) -> None:
+        with self.outbox.lock:
+            self.ended = self.ended or reason
+            self.outbox.close()
+        for number in list(self._unfinished):
+            self._settle(
+                [number], CancelledError() if self._is_leaving else Unavailable(self.ended)
+            )
+        self._side_socket.close()
+        self.stager.close()
+        self._on_end()
+        self._has_gone = True
+
+    def _after_fork(self, is_child: bool) -> None:
+        if is_child:
+            self._is_forked = True
+            self.ended = "This client belongs to the parent process. Connect again after a fork."
+            self._side_socket.close()  # or the daemon would not notice the parent's end
+        else:
+            self.stager.pool.retire()
+
+
+def _after_fork(is_child: bool) -> None:
+    for session in list(_sessions):
+        session._after_fork(is_child)
+
+
+os.register_at_fork(
+    after_in_child=lambda: _after_fork(True), after_in_parent=lambda: _after_fork(False)
+)

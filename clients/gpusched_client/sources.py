@@ -1,0 +1,107 @@
+"""Gathers a source and its local headers, since the compiler may open none of the user's files."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from gpusched.errors import CompileError
+from gpusched.protocol.kernels import MAX_SOURCE_BYTES, Source, check_size, too_large
+
+PathLike = str | os.PathLike[str]
+_TEXT_NAME = "source.cu"
+_BINARY_SUFFIXES = (".ptx", ".cubin", ".fatbin")
+_SUFFIXES = (".cu", ".cuh", ".h", ".hpp", ".cpp", *_BINARY_SUFFIXES)
+_INCLUDE = re.compile(r'^([ \t]*#[ \t]*include[ \t]*)(?:"([^"\n]+)"|<([^>\n]+)>)', re.MULTILINE)
+_PTX = re.compile(r"^[ \t]*\.version[ \t]+\d", re.MULTILINE)
+
+
+def read_source(
+    source: PathLike | bytes,
+    name: str | None,
+    options: str | Iterable[str],
+    include_dirs: PathLike | Iterable[PathLike],
+    signature: str | None,
+) -> Source:
+    flags = options.split() if isinstance(options, str) else [str(option) for option in options]
+    folders = [include_dirs] if isinstance(include_dirs, str | os.PathLike) else [*include_dirs]
+    folders += [flag[2:] for flag in flags if flag.startswith("-I")]
+    kept_flags = tuple(flag for flag in flags if not flag.startswith("-I"))
+    if not isinstance(name, str | None) or not isinstance(signature, str | None):
+        raise CompileError("A kernel's name and its signature are strings.")
+    path, content = _content(source)
+    if isinstance(content, bytes):
+        read = Source(path, {}, name, kept_flags, content, signature)
+    elif signature is not None:
+        raise CompileError("signature= is for binaries. The compiler reads a source's own.")
+    else:
+        read = Source(path, _with_headers(path, content, folders), name, kept_flags)
+    check_size(read)
+    return read
+
+
+def _content(source: PathLike | bytes) -> tuple[str, str | bytes]:
+    if isinstance(source, bytes):
+        return "the binary", source or b"\0"
+    if isinstance(source, str) and ("\n" in source or not source.endswith(_SUFFIXES)):
+        if _PTX.search(source) and "__global__" not in source:
+            return "the PTX", source.encode()
+        return _TEXT_NAME, _clean(_TEXT_NAME, source)
+    if not isinstance(source, str | os.PathLike):
+        raise CompileError(f"A source is CUDA C++ text or a path, not {type(source).__name__}.")
+    path = Path(source).expanduser().absolute()
+    return str(path), _read(path) or b"\0" if path.suffix in _BINARY_SUFFIXES else _read_text(path)
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(MAX_SOURCE_BYTES + 1)
+    except OSError as error:
+        raise CompileError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def _read_text(path: Path) -> str:
+    return _clean(str(path), _read(path).decode(errors="surrogateescape"))
+
+
+def _clean(path: str, text: str) -> str:
+    if len(text) > MAX_SOURCE_BYTES:
+        raise too_large(path)
+    # Guessing is no remedy: a Shift-JIS comment can end in a backslash that hides the next line.
+    if foreign := re.search("[\0\ud800-\udfff]", text):
+        line = text.count("\n", 0, foreign.start()) + 1
+        raise CompileError(
+            f"{path}({line}): this is not UTF-8 text. If its encoding is UTF-16, Shift-JIS or "
+            "Latin-1, save it as UTF-8."
+        )
+    return re.sub("\r\n?", "\n", text.removeprefix("\ufeff"))
+
+
+def _with_headers(main: str, text: str, include_dirs: list[PathLike]) -> dict[str, str]:
+    """Each `#include` that finds a file is rewritten to that file's full path."""
+    folders = [Path(folder).expanduser() for folder in include_dirs]
+    for folder in folders:
+        if not folder.is_dir():
+            raise CompileError(f"The include folder {folder} does not exist.")
+    # The daemon has NVIDIA's headers in the version that fits its compiler.
+    folders = [folder for folder in folders if not (folder / "cuda_runtime.h").exists()]
+    files, unscanned, size = {main: text}, [main], len(text)
+
+    def locate(directive: re.Match[str]) -> str:
+        nonlocal size
+        beside = [Path(current).parent] if directive[2] else []
+        for folder in beside + folders:
+            if os.path.isfile(header := folder / (directive[2] or directive[3])):
+                if (path := os.path.realpath(header)) not in files:
+                    files[path] = _read_text(header)
+                    unscanned.append(path)
+                    if (size := size + len(files[path])) > MAX_SOURCE_BYTES:
+                        raise too_large(main)
+                return f'{directive[1]}"{path}"'
+        return directive[0]
+
+    while unscanned:
+        current = unscanned.pop()
+        files[current] = _INCLUDE.sub(locate, files[current])
+    return files

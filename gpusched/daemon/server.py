@@ -54,7 +54,7 @@ class Daemon:
     def stop(self) -> None:
         self._running = False
 
-    def serve(self) -> None:
+    def serve(self, announce: bool = False) -> None:
         """Until SIGTERM, SIGINT or `stop`."""
         woken, waker = socket.socketpair()
         waker.setblocking(False)
@@ -63,6 +63,8 @@ class Daemon:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: None)
         try:
+            if announce:
+                self.fleet.when_started(self._announce)
             while self._running:
                 timeout = self.compilers.enforce_deadlines()
                 self.loop.turn(_TICK_SECONDS if self.state.holding else timeout)
@@ -72,7 +74,7 @@ class Daemon:
             signal.set_wakeup_fd(-1)
             self._shut_down()
 
-    def announce(self) -> None:
+    def _announce(self) -> None:
         """Say that it is serving, to the log and to systemd."""
         if not self.state.workers:
             raise Unavailable("The daemon has no working device.")

@@ -1,0 +1,3 @@
+from gpusched_cli.main import app
+
+app(prog_name="gpusched")

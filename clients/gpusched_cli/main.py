@@ -1,0 +1,106 @@
+"""The commands."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from typer import Argument, Option, Typer
+
+from gpusched.config import Config, read_config
+from gpusched_cli.terminal import errors_as_messages, say
+
+app = Typer(
+    help="Run CUDA kernels on all of a machine's GPUs.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+File = Annotated[Path, Argument(help="A .cu, .cuh, .ptx, .cubin or .fatbin file.")]
+Defines = Annotated[list[str] | None, Option("-D", help="A macro: NAME or NAME=VALUE.")]
+Includes = Annotated[list[Path] | None, Option("-I", help="A folder of headers.")]
+Flags = Annotated[
+    list[str] | None, Option("--option", help="A compiler option: --option=--fmad=false.")
+]
+
+
+def _options(defines: list[str] | None, flags: list[str] | None) -> list[str]:
+    return [*(f"-D{define}" for define in defines or ()), *(flags or ())]
+
+
+@app.command()
+def serve(config: Annotated[Path | None, Option(help="A config.toml.")] = None) -> None:
+    """Run the daemon until it is interrupted."""
+    from gpusched.daemon.server import Daemon
+
+    logging.basicConfig(format="gpusched: %(message)s", level=logging.INFO)
+    with errors_as_messages():
+        Daemon(read_config(config) if config else Config()).serve(announce=True)
+
+
+@app.command()
+def inspect(
+    file: File,
+    kernel: Annotated[str | None, Argument(help="Only this one: 'ns::fill<float>'.")] = None,
+    arch: Annotated[
+        str | None, Option(help="Such as sm_90. By default the card's, or sm_75.")
+    ] = None,
+    ptx: Annotated[bool, Option("--ptx", help="Print the PTX instead.")] = False,
+    json: Annotated[bool, Option("--json", help="Print everything as JSON.")] = False,
+    defines: Defines = None,
+    includes: Includes = None,
+    flags: Flags = None,
+) -> None:
+    """Show a file's kernels, their resources and what limits their occupancy. It needs no card."""
+    import gpusched_client
+    from gpusched_cli.inspection import describe
+
+    with errors_as_messages():
+        options = _options(defines, flags)
+        found = gpusched_client.inspect(
+            file, kernel, arch=arch, options=options, include_dirs=includes or ()
+        )
+        if json:
+            say(msgspec.json.encode(found).decode())
+        else:
+            say(found.ptx or f"{file} holds no readable PTX." if ptx else describe(found))
+
+
+@app.command()
+def run(
+    file: File,
+    kernel: Annotated[str, Argument(help="Its name, as in C++.")],
+    arguments: Annotated[
+        list[str] | None,
+        Argument(help="name=2.5, name=[1,2], name=input.npy, or name=out:1080x1920 for an output."),
+    ] = None,
+    over: Annotated[str | None, Option(help="A shape to cover. By default the arrays'.")] = None,
+    grid: Annotated[str | None, Option(help="Blocks, as x or x,y,z.")] = None,
+    block: Annotated[str | None, Option(help="Threads a block, as x or x,y,z.")] = None,
+    shared: Annotated[int, Option(help="Bytes of dynamic shared memory.")] = 0,
+    save: Annotated[
+        list[str] | None, Option(help="name=file.npy. By default an output goes to name.out.npy.")
+    ] = None,
+    constant: Annotated[list[str] | None, Option(help="name=value, for a __constant__.")] = None,
+    signature: Annotated[str | None, Option(help="A binary's parameters.")] = None,
+    device: Annotated[str | None, Option(help="cuda:N or cpu, in a private daemon.")] = None,
+    defines: Defines = None,
+    includes: Includes = None,
+    flags: Flags = None,
+) -> None:
+    """Run one kernel on .npy files, and print its timings. It uses the daemon if one is running."""
+    from gpusched_cli import running
+
+    with errors_as_messages(), running.open_client(device) as client:
+        options = _options(defines, flags)
+        compiled = client.kernel(
+            file, kernel, options=options, include_dirs=includes or (), signature=signature
+        )
+        values = running.read_values(arguments or [])
+        paths = running.output_paths(compiled, save or [])
+        launch = running.size(compiled, values, over, grid, block, shared)
+        result = (
+            launch.options(constants=running.read_values(constant or [])).submit(**values).result()
+        )
+        running.report(client, result, paths)

@@ -1,0 +1,26 @@
+"""Output that a source, a file name or a kernel's printf cannot turn into terminal commands."""
+
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gpusched.errors import Error
+
+_CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def _as_text(text: str) -> str:
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def say(text: str) -> None:
+    print(_as_text(text))
+
+
+@contextmanager
+def errors_as_messages() -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        sys.exit(_as_text(f"{type(error).__name__}: {error}"))

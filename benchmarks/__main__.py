@@ -1,0 +1,89 @@
+"""Prints gpusched's speed beside that of whichever of CuPy, Ray and Dask are installed."""
+
+import argparse
+import json
+import subprocess
+import sys
+from importlib.util import find_spec
+
+from benchmarks.rows import ROWS, START, Row
+from gpusched.config import has_cards
+
+# The title, and the package that it needs.
+SYSTEMS = {
+    "gpusched": ("gpusched", "gpusched"),
+    "cupy": ("CuPy, in process", "cupy"),
+    "ray": ("Ray", "ray"),
+    "ray_graph": ("Ray, compiled graph", "ray"),
+    "dask": ("Dask", "distributed"),
+}
+SCHEDULERS = ("ray", "ray_graph", "dask")
+Figures = dict[str, dict[str, float]]  # by system, then by row
+
+
+def measure(name: str, devices: list[str], rows: list[Row], budget: float) -> dict[str, float]:
+    orders = json.dumps([name, devices, [row.key for row in rows], budget])
+    command = [sys.executable, "-m", "benchmarks.measure", orders]
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    if done.returncode and name == "gpusched":
+        sys.exit("gpusched failed.")
+    if done.returncode:
+        print(f"{name} failed, so its column is incomplete.", file=sys.stderr)
+    return dict(json.loads(line) for line in done.stdout.splitlines() if line.startswith('["'))
+
+
+def shown(value: float | None, unit: str) -> str:
+    if value is None:
+        return ""
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 3 else 2}f}{'' if unit == '/s' else ' '}{unit}"
+
+
+def line(row: Row, figures: Figures, on_card: bool) -> list[str]:
+    own = figures["gpusched"][row.key]
+    others = [figures[name][row.key] for name in SCHEDULERS if row.key in figures.get(name, {})]
+    lead = min(
+        (other / own if row.lower_is_better else own / other for other in others), default=None
+    )
+    target = ""
+    if row.target and on_card:
+        is_met = own <= row.target if row.lower_is_better else own >= row.target
+        target = f"{shown(row.target, row.unit)}: {'met' if is_met else 'MISSED'}"
+    cells = [shown(measured.get(row.key), row.unit) for measured in figures.values()]
+    return [row.title, *cells, f"{lead:.1f}x" if lead else "", target]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peers", nargs="*", choices=list(SYSTEMS)[1:], default=list(SYSTEMS)[1:])
+    parser.add_argument("--rows", nargs="+", choices=[row.key for row in ROWS])
+    parser.add_argument("--devices", nargs="+", default=["cuda:0" if has_cards() else "cpu"])
+    parser.add_argument("--seconds", type=float, default=1.0, help="to spend on each figure")
+    arguments = parser.parse_args()
+    on_card = arguments.devices != ["cpu"]
+    rows = [r for r in ROWS if (r.key in arguments.rows if arguments.rows else on_card or r.on_cpu)]
+
+    figures: Figures = {}
+    for name in ("gpusched", *arguments.peers):
+        needs = {SYSTEMS[name][1], *(["cupy"] if on_card and name != "gpusched" else [])}
+        if all(map(find_spec, needs)) and (on_card or name != "cupy"):
+            figures[name] = measure(name, arguments.devices, rows, arguments.seconds)
+        else:
+            print(
+                f"Skipping {name}, which needs {' and '.join(sorted(needs))}{' and a card' * (name == 'cupy')}.",
+                file=sys.stderr,
+            )
+    header = [
+        "Work",
+        *(SYSTEMS[name][0] for name in figures),
+        "Lead over the best scheduler",
+        "Target",
+    ]
+    for cells in (
+        header,
+        ["---"] * len(header),
+        *(line(row, figures, on_card) for row in (*rows, START)),
+    ):
+        print(f"| {' | '.join(cells)} |")
+
+
+main()

@@ -1,0 +1,91 @@
+"""gpusched through its public API, with default settings and an empty compile cache."""
+
+import gc
+import tempfile
+from collections import deque
+from collections.abc import Callable
+from time import perf_counter, perf_counter_ns, sleep
+
+import numpy as np
+
+import gpusched_client as gs
+from benchmarks.work import SOURCE, Array, Work, averages
+
+
+class System:
+    def __init__(self, devices: list[str]) -> None:
+        self._cache = tempfile.TemporaryDirectory()
+        self.client = gs.local(devices, cache_dir=self._cache.name)
+        self._latest_macro = ""
+
+    def close(self) -> None:
+        self.client.close()
+        self._cache.cleanup()
+
+    def _launch(self, work: Work) -> tuple[gs.Launch, tuple[int, ...], int]:
+        output = work.expected[0]
+        return self.client.kernel(SOURCE, work.kernel).over(output.size), output.shape, output.size
+
+    def _pinned(self, array: Array) -> Array:
+        pinned = self.client.empty(array.shape, array.dtype)
+        pinned[...] = array
+        return pinned
+
+    def caller(self, work: Work) -> Callable[[], Array]:
+        (launch, shape, n), arrays = self._launch(work), list(work.cases[0].values())
+        return lambda: launch(*arrays, gs.out(shape), n)["out"]
+
+    def in_place_caller(self, work: Work) -> Callable[[], Array]:
+        (launch, _, n), out = self._launch(work), np.zeros_like(work.expected[0])
+        return lambda: launch(*work.cases[0].values(), out, n)["out"]
+
+    def pinned_caller(self, work: Work) -> Callable[[], Array]:
+        (launch, shape, n), arrays = (
+            self._launch(work),
+            [*map(self._pinned, work.cases[0].values())],
+        )
+        out = self.client.empty(shape, work.expected[0].dtype)
+        return lambda: launch(*arrays, gs.out(into=out), n)["out"]
+
+    def submitter(self, work: Work) -> Callable[[int], Array]:
+        launch, shape, n = self._launch(work)
+
+        def run(count: int) -> Array:
+            jobs = [launch.submit(*case.values(), gs.out(shape), n) for case in work.items(count)]
+            return [job.result()["out"] for job in jobs][-1]  # type: ignore[no-any-return]
+
+        return run
+
+    def mapper(self, work: Work) -> Callable[[int], Array]:
+        launch, shape, n = self._launch(work)
+
+        def run(count: int) -> Array:
+            results = launch.map(work.items(count), out=gs.out(shape), n=n, progress=False)
+            return deque((result["out"] for result in results), 1)[0]  # type: ignore[no-any-return]
+
+        return run
+
+    def pinned_mapper(self, work: Work) -> Callable[[int], Array]:
+        cases = [{name: self._pinned(array) for name, array in case.items()} for case in work.cases]
+        return self.mapper(Work(work.kernel, cases, work.expected))
+
+    def recover(self) -> float:
+        work = averages(1024)
+        (launch, shape, n), call = self._launch(work), self.caller(work)
+        call()
+        sleep(2)  # for the spare context to start
+        start = perf_counter()
+        if not isinstance(launch.submit(None, None, gs.out(shape), n).exception(), gs.KernelFault):
+            raise AssertionError("a null pointer did not fault")
+        work.check(0, call())
+        return perf_counter() - start
+
+    def compile_new(self) -> float:
+        self._latest_macro = f"-DUNSEEN={perf_counter_ns()}"
+        return self.compile_cached()
+
+    def compile_cached(self) -> float:
+        gc.collect()  # or the client would hand back the kernel that it still holds
+        start = perf_counter()
+        self.client.kernel(SOURCE, "average", options=self._latest_macro)
+        return perf_counter() - start

@@ -4,6 +4,7 @@ Lines and columns stay where they were, so the compiler's messages fit the user'
 """
 
 import re
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -45,7 +46,11 @@ class Program:
         for path, file in self._scanned.items():
             characters = list(self._files[path])
             for declaration in self._dropped(file.declarations, kept):
-                for text, start in declaration.tokens:
+                first, last = (
+                    bisect(file.left_out, declaration.tokens[end].start, key=lambda t: t.start)
+                    for end in (0, -1)
+                )
+                for text, start in declaration.tokens + file.left_out[first:last]:
                     characters[start : start + len(text)] = re.sub(r"[^\n]", " ", text)
             files[path] = "".join(characters)
         return files

@@ -18,6 +18,7 @@ class Ptx:
         text = re.sub(r"// begin inline asm.*?// end inline asm", _indented, text, flags=re.DOTALL)
         functions = list(_FUNCTION.finditer(text))
         self.entries = [match[2] for match in functions if match[1] == "entry"]
+        self.managed = set(re.findall(r"\.attribute\(\.managed\)[^;=]*?([\w$]+)\s*[\[;=]", text))
         self._bodies = dict(_INITIALISED.findall(text)) | {m[2]: m[0] for m in functions}
 
     def reach(self, symbol: str) -> "KernelCode":

@@ -46,11 +46,12 @@ class ScannedFile:
     declarations: list[Declaration]
     macros: dict[str, set[str]]  # the words of each macro's definitions
     namespaces: set[str]
+    left_out: list[Token]  # see `_code`
 
 
 def scan(text: str) -> ScannedFile:
-    scanned = ScannedFile([], {}, set())
-    tokens = list(_code(text, scanned.macros))
+    scanned = ScannedFile([], {}, set(), [])
+    tokens = list(_code(text, scanned))
     scanned.declarations = list(_Splitter(text, tokens, scanned).split(0, len(tokens), "", 0))
     return scanned
 
@@ -59,14 +60,16 @@ def has_token(text: str, wanted: str) -> bool:
     return wanted in text and any(match[0] == wanted for match in _TOKEN.finditer(text))
 
 
-def _code(text: str, macros: dict[str, set[str]]) -> Iterator[Token]:
+def _code(text: str, scanned: ScannedFile) -> Iterator[Token]:
     """Leaves out `#if 0`, and the later branches of an `#if` whose first one opens a bracket."""
     depth, branches, hidden = 0, list[int](), 0  # hidden: the level of `#if` being left out
     for match in _TOKEN.finditer(text):
         word = match[0]
         if match["directive"]:
             if define := _DEFINE.match(word):
-                macros.setdefault(define[1], set()).update(re.findall(r"\w+|<<<", define[2]))
+                scanned.macros.setdefault(define[1], set()).update(
+                    re.findall(r"\w+|<<<", define[2])
+                )
             elif branch := _BRANCH.match(word):
                 if branch[1] == "if":
                     branches.append(depth)
@@ -76,7 +79,9 @@ def _code(text: str, macros: dict[str, set[str]]) -> Iterator[Token]:
                     hidden = len(branches) if unbalanced else 0
                 if branch[1] == "endif" and branches:
                     branches.pop()
-        elif not match["comment"] and not hidden:
+        elif hidden and not match["comment"]:
+            scanned.left_out.append(Token(word, match.start()))
+        elif not match["comment"]:
             depth += (word in _CLOSERS) - (word in (")", "]", "}"))
             yield Token(word, match.start())
 

@@ -5,9 +5,9 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 
 from gpusched.errors import CompileError
-from gpusched.protocol.kernels import Field, KernelInfo, Source, Variable
+from gpusched.protocol.kernels import Field, KernelInfo, Kind, Source, Type, Variable
 from gpusched_worker.compiler import nvrtc, toolkit
-from gpusched_worker.compiler.cubin import Cubin
+from gpusched_worker.compiler.cubin import Cubin, Global
 from gpusched_worker.compiler.names import demangled, kernel_name
 from gpusched_worker.compiler.prune import Program
 from gpusched_worker.compiler.ptx import Ptx
@@ -34,13 +34,18 @@ class Unit:
             raise CompileError(
                 f"{name} has a parameter that cannot be passed from Python, such as a reference."
             )
+        if managed := code.words & self.ptx.managed:
+            raise CompileError(
+                f"{name} uses the __managed__ variable {demangled(min(managed))}, which no host "
+                "code here could share. Declare it __device__, or pass it as an array."
+            )
         spills = re.search(
             rf"properties for {re.escape(symbol)}\n.*?(\d+) bytes spill stores", self.output.log
         )
         variables = (
             Variable(demangled(g.symbol), g.symbol, held, g.constant, g.symbol in code.words)
             for g in self.cubin.globals
-            if (held := self.debug.variable(g.symbol)) and not held.const
+            if (held := self.debug.variable(g.symbol) or _function_static(g)) and not held.const
         )
         return KernelInfo(
             name=name,
@@ -53,6 +58,12 @@ class Unit:
             **self.cubin.resources(symbol),
             **code.traits(),
         )
+
+
+def _function_static(found: Global) -> Type | None:
+    """Debug information leaves these out, and they too must start each job afresh."""
+    is_one = found.symbol.startswith("_ZZ") and not found.constant
+    return Type(Kind.OPAQUE, "static", found.size) if is_one else None
 
 
 def compile_unit(source: Source, target: str, threads: Executor) -> Unit:

@@ -15,6 +15,7 @@ from gpusched.protocol.kernels import Binary, KernelInfo, Source
 from gpusched.sandbox import confine_thread
 from gpusched_worker.compiler import toolkit
 from gpusched_worker.compiler.ptx import KernelCode
+from gpusched_worker.compiler.scanner import has_token
 
 _OWN_HEADERS = Path(__file__).parent / "include"
 _SYSTEM = ("/usr", "/lib", "/lib64", "/bin", "/etc/ld.so.cache")
@@ -34,6 +35,7 @@ _REWRITES = (
     (r"\b(?:asm|__asm__|__asm)\b(\s*)(?:volatile|__volatile__)?(\s*)\(", r"GPUSCHED_PTX\1\2("),
     (r"\b__CUDA_ARCH__\b", "GPUSCHED_ARCH"),  # NVIDIA's headers must see a host compile
     (r"\b__CUDACC(_RTC)?__\b", "GPUSCHED_ARCH"),
+    (r"\bclock(?=\s*\(\s*\))", "clock64"),  # the C library's counts something else
     (r"\b__noinline__\b", "__attribute__((noinline))"),  # the standard library uses this word
     (r"\btypedef[ \t]+(?:unsigned |signed )?long long(?: int)?[ \t]+u?int64_t[ \t]*;", ""),
 )
@@ -54,7 +56,7 @@ def build(
     source: Source, versions: list[dict[str, str]], info: KernelInfo, code: KernelCode
 ) -> Binary:
     """`versions` holds the source's files in the forms to try, best first."""
-    if unfaithful := _unfaithful(info, code):
+    if unfaithful := _unfaithful(info, code, "\n".join(versions[0].values())):
         raise CompileError(f"The CPU device cannot run {info.name}: it uses {unfaithful}.")
     info = replace(info, variables=tuple(v for v in info.variables if "(" not in v.name))
     errors = []
@@ -71,15 +73,19 @@ def build(
     )
 
 
-def _unfaithful(info: KernelInfo, code: KernelCode) -> str | None:
+def _unfaithful(info: KernelInfo, code: KernelCode, text: str) -> str | None:
+    statics = [v.name.rpartition("::")[2] for v in info.variables if v.used and "(" in v.name]
     features = {
         "textures": re.search(r"\b(tex|tld4|txq|suld|sust)\.", code.text),
         "tensor cores": re.search(r"\b(wmma|mma|wgmma)\.", code.text),
         "a grid-wide barrier": code.has_grid_barrier,
         "dynamic parallelism": code.launches_kernels,
-        "CUB": any("3cub" in word for word in code.words),
+        "CUB": "<cub/" in text and has_token(text, "cub"),
         "volatile shared memory that counts on a warp's lockstep": code.assumes_lockstep,
-        "a static variable in a function": any(v.used and "(" in v.name for v in info.variables),
+        "a static variable in a function": any(
+            re.search(rf"\bstatic\b((?!const)[^;=(])*\b{re.escape(name)}\b", text)
+            for name in statics
+        ),
     }
     return next((feature for feature, is_used in features.items() if is_used), None)
 

@@ -197,7 +197,6 @@ static inline long long clock64() {
     clock_gettime(CLOCK_MONOTONIC, &now);
     return now.tv_sec * 1000000000LL + now.tv_nsec;
 }
-#define clock() (static_cast<clock_t>(clock64()))
 
 static inline void __nanosleep(unsigned nanoseconds) {
     const timespec pause{0, nanoseconds < 1000000 ? nanoseconds : 1000000};

@@ -1,0 +1,28 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.installed  ## Run the examples: on the GPUs, else on the CPU device
+	$(BIN)/python examples/average.py
+	$(BIN)/python examples/sine_integral.py
+	$(BIN)/python examples/greyscale.py --output $(VENV)/grey.png
+	$(BIN)/python examples/bit_errors.py --output $(VENV)/bit_errors.png
+
+test: $(VENV)/.installed
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.installed  ## With whichever of CuPy, Ray and Dask are installed
+	$(BIN)/python -m benchmarks
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

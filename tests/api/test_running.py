@@ -1,0 +1,210 @@
+import asyncio
+import concurrent.futures
+import gc
+import itertools
+import threading
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import gpusched as gs
+from support import A_WHILE, INDEX, SAXPY, floats, saxpy_over, spinner
+
+
+def test_a_call_writes_into_the_array_passed(client):
+    y = np.zeros(3, np.float32)
+    result = saxpy_over(client, 3)(2.0, floats(1, 2, 3), y, 3)
+    assert_array_equal(y, [2, 4, 6])
+    assert result["y"] is result[2] is y
+    assert result.devices[0] in range(len(client.devices()))
+    with pytest.raises(KeyError, match="outputs are: y"):
+        result["x"]
+
+
+@pytest.mark.parametrize("n", [1, 255, 16_385, 300_001, 9_000_001])
+def test_submit_takes_arrays_as_they_are_and_never_changes_them(client, n):
+    x, y = np.arange(n, dtype=np.float32), np.ones(n, np.float32)
+    job = saxpy_over(client, n).submit(1, x, n=n, y=y)
+    x[:] = -1
+    assert_array_equal(job.result()["y"], np.arange(1, n + 1))
+    assert (y == 1).all()
+
+
+def test_timings_add_up_and_follow_the_kernel(client):
+    spin = spinner(client)
+    short, long = (spin(ticks, gs.out(1)).timings for ticks in (0, A_WHILE // 5))
+    assert short.kernel < long.kernel
+    assert long.kernel > 0.02
+    assert long.batch == 1
+    assert 0 < long.queued + long.upload + long.kernel + long.download <= long.total * 1.01
+
+
+def test_jobs_that_travel_together_keep_their_own_kernel_times(client):
+    spin = spinner(client)
+    items = [{"ticks": 0}] * 400 + [{"ticks": A_WHILE // 10}] + [{"ticks": 0}] * 10
+    results = list(spin.map(items, count=gs.out(1)))
+    assert results[400].timings.kernel > 0.01
+
+
+def test_outputs_start_as_zeros_in_reused_memory(client):
+    for n in (100, 1_000_000):
+        saxpy, ones = saxpy_over(client, n), np.ones(n, np.float32)
+        for _ in range(3):
+            assert_array_equal(saxpy(1, ones, gs.out(n), n)["y"], ones)
+
+
+def test_held_results_are_not_overwritten_by_later_jobs(client):
+    n = 100_000
+    saxpy, ones = saxpy_over(client, n), np.ones(n, np.float32)
+    held = [saxpy(a, ones, gs.out(n), n)["y"][::2] for a in range(30)]
+    assert [set(y) for y in held] == [{a} for a in range(30)]
+
+
+def test_thousands_of_jobs_of_mixed_sizes_each_get_their_own_result(client):
+    random, kernel = np.random.default_rng(7), client.kernel(SAXPY)
+    sizes = random.choice([1, 64, 65, 1000, 1024, 20_000], 3000, p=[0.1, 0.1, 0.1, 0.3, 0.39, 0.01])
+    launch = kernel.over(20_000)
+    jobs = [
+        launch.submit(i, np.full(n, 2, "f4"), np.ones(n, "f4") if i % 3 else gs.out(n), n)
+        for i, n in enumerate(sizes)
+    ]
+    for i, (job, n) in enumerate(zip(jobs, sizes, strict=True)):
+        assert_array_equal(job.result()["y"], np.full(n, 2 * i + bool(i % 3)))
+
+
+def test_threads_share_a_client(client):
+    saxpy = saxpy_over(client, 1)
+
+    def work(a):
+        one = floats(1)
+        called = [saxpy(a, one, gs.out(1), 1)["y"][0] for _ in range(50)]
+        jobs = [saxpy.submit(a, one, gs.out(1), 1) for _ in range(50)]
+        mapped = [r["y"][0] for r in saxpy.map([{"a": a}] * 50, x=one, y=gs.out(1), n=1)]
+        return {*called, *mapped, *(job.result()["y"][0] for job in jobs)}
+
+    with concurrent.futures.ThreadPoolExecutor(8) as threads:
+        assert list(threads.map(work, range(8))) == [{a} for a in range(8)]
+
+
+def test_jobs_are_futures_that_finish_unattended(client):
+    jobs = [saxpy_over(client, 1).submit(a, floats(1), gs.out(1), 1) for a in range(20)]
+    done, _ = concurrent.futures.wait(jobs, timeout=60)
+    assert sorted(job.result()["y"][0] for job in done) == list(range(20))
+
+
+def test_a_callback_can_run_another_job(client):
+    saxpy, seen, called = saxpy_over(client, 1), [], threading.Event()
+
+    def follow_up(_):
+        seen.append(saxpy.submit(5, floats(1), gs.out(1), 1).result()["y"][0])
+        called.set()
+
+    spinner(client).submit(A_WHILE // 10, gs.out(1)).add_done_callback(follow_up)
+    assert called.wait(60)
+    assert seen == [5]
+
+
+def test_awaiting_and_calling_inside_an_event_loop(client):
+    saxpy = saxpy_over(client, 1)
+
+    async def main():
+        awaited = await asyncio.gather(*(saxpy.submit(a, floats(1), gs.out(1), 1) for a in (1, 2)))
+        return [result["y"][0] for result in (*awaited, saxpy(3, floats(1), gs.out(1), 1))]
+
+    assert asyncio.run(main()) == [1, 2, 3]
+
+
+def test_a_timeout_leaves_the_job_running_and_a_queued_job_can_be_cancelled(client):
+    spin, count = spinner(client), client.empty(1, np.int32)
+    count[:] = 0
+    first, second = spin.submit(A_WHILE, count), spin.submit(0, count)
+    with pytest.raises(TimeoutError):
+        first.result(timeout=0.001)
+    assert second.cancel()
+    assert second in concurrent.futures.wait([second], timeout=10).done
+    with pytest.raises(concurrent.futures.CancelledError):
+        second.result()
+    assert first.result()["count"][0] == 1
+    assert not first.cancel()
+
+
+def test_a_failure_that_nobody_reads_is_logged(client, caplog):
+    saxpy = saxpy_over(client, 1)
+    read, unread = (saxpy.options(name=name).submit(1, None, None, 1) for name in ("read", "lost"))
+    concurrent.futures.wait([read, unread])
+    assert isinstance(read.exception(), gs.KernelFault)
+    del read, unread
+    saxpy(1, floats(1), gs.out(1), 1)
+    gc.collect()
+    assert "saxpy (lost)" in caplog.text
+    assert "saxpy (read)" not in caplog.text
+
+
+def test_map_keeps_order_and_a_bounded_window(client):
+    pulled = itertools.count()
+    results = saxpy_over(client, 1).map(({"a": a} for a in pulled), x=floats(1), y=gs.out(1), n=1)
+    assert [r["y"][0] for r in itertools.islice(results, 5000)] == list(range(5000))
+    results.close()
+    assert next(pulled) < 10_000
+
+
+@pytest.mark.parametrize("n", [3, 400_000])
+def test_each_item_sees_fixed_arrays_as_they_were_passed(client, n):
+    x, y = np.ones(n, np.float32), np.full(n, 10, np.float32)
+    results = saxpy_over(client, n).map([{"a": a} for a in range(12)], x=x, y=y, n=n)
+    x[:] = y[:] = -1
+    assert [set(r["y"]) for r in results] == [{10 + a} for a in range(12)]
+
+
+def test_map_over_a_generator_that_reuses_its_buffer(client):
+    n = 500_000
+
+    def items():
+        buffer = np.empty(n, np.float32)
+        for value in range(20):
+            buffer[:] = value
+            yield {"x": buffer}
+
+    results = saxpy_over(client, n).map(items(), a=1, y=gs.out(n), n=n)
+    assert [set(r["y"]) for r in results] == [{value} for value in range(20)]
+
+
+def test_map_reports_errors_in_their_place(client):
+    saxpy, fixed = saxpy_over(client, 1), {"a": 1, "y": gs.out(1), "n": 1}
+    items = [{"x": floats(1)}, {"x": np.ones(1)}, {"x": None}, {"z": 1}, 5, {"x": floats(2)}]
+    kinds = [type(each) for each in saxpy.map(items, return_errors=True, **fixed)]
+    assert kinds == [
+        gs.Result,
+        gs.ArgumentError,
+        gs.KernelFault,
+        *[gs.ArgumentError] * 2,
+        gs.Result,
+    ]
+    results = saxpy.map(items, **fixed)
+    assert next(results)["y"][0] == 1
+    with pytest.raises(gs.ArgumentError, match="float64"):
+        next(results)
+
+
+def test_map_yields_what_it_has_before_the_items_own_error(client):
+    items = ({"a": 1 / divisor} for divisor in (1, 2, 0))
+    results = saxpy_over(client, 1).map(items, x=floats(1), y=gs.out(1), n=1)
+    assert [next(results)["y"][0] for _ in range(2)] == [1, 0.5]
+    with pytest.raises(ZeroDivisionError):
+        next(results)
+
+
+def test_map_shows_progress_on_request(client, capsys):
+    fixed = {"x": floats(1), "y": gs.out(1), "n": 1}
+    assert len(list(saxpy_over(client, 1).map([{"a": 1}] * 3, progress=True, **fixed))) == 3
+    assert "100%" in capsys.readouterr().err
+
+
+def test_an_array_of_over_4_gib(client):
+    n = 2**32 + 5
+    if client.devices()[0].memory < 2.5 * n:
+        pytest.skip("needs 20 GiB of memory")
+    ends = client.kernel(f"__global__ void k(char* o, size_t n) {{ {INDEX} o[i * (n - 1)] = 7; }}")
+    written = ends[1, 2](gs.out(n), n)["o"]
+    assert (written[0], written[2**31 + 4], written[-2], written[-1]) == (7, 0, 0, 7)

@@ -1,0 +1,40 @@
+import os
+
+import pytest
+
+import gpusched as gs
+from gpusched.config import has_cards
+
+
+def pytest_addoption(parser):
+    parser.addoption("--devices", help="those of the shared daemon, such as cuda:0,cuda:0")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not has_cards():
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA card"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ.pop("GPUSCHED_ADDRESS", None)
+
+
+@pytest.fixture(scope="session")
+def device():
+    return "cuda:0" if has_cards() else "cpu"
+
+
+@pytest.fixture(scope="session")
+def client(request, device):
+    chosen = request.config.getoption("devices")
+    with gs.local(chosen.split(",") if chosen else [device]) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def cpu_client():
+    with gs.local(["cpu"]) as client:
+        yield client

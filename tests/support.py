@@ -1,0 +1,89 @@
+"""Kernels and helpers that several test files use."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parent.parent
+INDEX = "size_t i = blockIdx.x * (size_t)blockDim.x + threadIdx.x;"
+SAXPY = f"""
+__global__ void saxpy(float a, const float* x, float* y, size_t n) {{
+    {INDEX}
+    if (i < n) y[i] += a * x[i];
+}}"""
+# A tick is a nanosecond on the CPU device and a little less on a card.
+SPIN = """
+__global__ void spin(long long ticks, int* count) {
+    for (long long start = clock64(); clock64() - start < ticks;) {}
+    *count += 1;
+}"""
+A_WHILE = 500_000_000
+TOO_LONG = 40_000_000_000
+
+
+def floats(*values):
+    return np.array(values, np.float32)
+
+
+def saxpy_over(client, n):
+    return client.kernel(SAXPY).over(n)
+
+
+def spinner(client):
+    return client.kernel(SPIN)[1, 1]
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never came true"
+        time.sleep(0.01)
+
+
+def children(pid):
+    found = []
+    for status in Path("/proc").glob("[0-9]*/stat"):
+        try:
+            fields = status.read_text().rpartition(")")[2].split()
+        except OSError:
+            continue
+        if int(fields[1]) == pid and fields[0] != "Z":
+            found.append(int(status.parent.name))
+    return found
+
+
+def descendants(pid):
+    return [each for child in children(pid) for each in (child, *descendants(child))]
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def parent_of(pid):
+    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+
+
+def program(code, *arguments, **keywords):
+    """A user's script, with gs, np and these helpers imported."""
+    preamble = "import os, sys, numpy as np, gpusched as gs\nfrom support import *\n"
+    path = os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
+    return subprocess.Popen(
+        [sys.executable, "-u", "-c", preamble + code, *arguments],
+        env=os.environ | {"PYTHONPATH": path} | keywords.pop("env", {}),
+        stdout=subprocess.PIPE,
+        text=True,
+        **keywords,
+    )
+
+
+def command(*arguments, **keywords):
+    words = [sys.executable, "-m", "gpusched_cli", *map(str, arguments)]
+    return subprocess.run(words, capture_output=True, text=True, **keywords)

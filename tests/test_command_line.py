@@ -1,0 +1,86 @@
+import json
+
+import numpy as np
+import pytest
+
+import gpusched as gs
+from support import SAXPY, command
+
+GREY = """
+__global__ void grey(const uchar4* in, unsigned char* out) {
+    __shared__ uchar4 tile[4000];
+    tile[threadIdx.x] = in[threadIdx.x];
+    __syncthreads();
+    out[threadIdx.x] = tile[in->x].y;
+}
+template <int N> __global__ void later() {}"""
+
+
+@pytest.fixture
+def run(tmp_path, client, monkeypatch):
+    monkeypatch.setenv("GPUSCHED_ADDRESS", client.address)
+    (tmp_path / "a.cu").write_text(SAXPY + '__global__ void talk() { printf("\\033[2Jhi"); }')
+    np.save(tmp_path / "x.npy", np.arange(6, dtype=np.float32).reshape(2, 3))
+    return lambda *words: command("run", "a.cu", *words, cwd=tmp_path)
+
+
+def test_inspect_says_what_limits_occupancy(tmp_path):
+    (path := tmp_path / "grey.cu").write_text(GREY)
+    report = " ".join(command("inspect", path, "--arch", "sm_75").stdout.split())
+    assert "grey(const uchar4* in, unsigned char* out) on sm_75" in report
+    assert "shared memory 16,000 bytes" in report
+    assert " 64 4 25% shared memory 128 " in report
+    assert "later<...> is a template" in report
+    assert (
+        ".entry _Z5laterILi3E"
+        in command("inspect", path, "later<3>", "--arch=sm_90", "--ptx").stdout
+    )
+    assert json.loads(command("inspect", path, "--json").stdout)["templates"] == ["later"]
+    assert "not for sm_35" in command("inspect", path, "--arch", "sm_35").stderr
+
+
+def test_inspect_from_python_reports_spills():
+    source = """__global__ void k(float* d, int n) {
+        float h[60];
+        for (int i = 0; i < 60; i++) h[i] = d[i * 99];
+        while (n--)
+            #pragma unroll
+            for (int i = 0; i < 60; i++) h[i] += h[(i + 1) % 60] * h[(i + 7) % 60];
+        for (int i = 0; i < 60; i++) d[i] = h[i];
+    }"""
+    (report,) = gs.inspect(source, arch="sm_80", options=["--maxrregcount=32"]).kernels
+    assert (report.info.registers, report.largest_block) == (32, 1024)
+    assert report.info.spilled_bytes > 0
+    assert report.info.local_bytes > 0
+
+
+def test_run_reads_and_writes_npy_files(run, tmp_path):
+    done = run("saxpy", "a=2", "x=x.npy", "y=out:2x3", "n=6", "--save", "y=y.npy")
+    assert "kernel " in done.stdout
+    assert np.load(tmp_path / "y.npy").tolist() == [[0, 2, 4], [6, 8, 10]]
+    run("saxpy", "a=-1", "x=x.npy", "y=y.npy", "n=6", "--grid", "1", "--block", "32")
+    assert np.load(tmp_path / "y.out.npy").tolist() == [[0, 1, 2], [3, 4, 5]]
+    assert np.load(tmp_path / "y.npy").max() == 10
+
+
+def test_what_a_kernel_prints_stays_text(run):
+    assert run("talk", "--over", "1").stdout.startswith("\\x1b[2Jhi\n")
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["a=2", "x=none.npy"], "none.npy does not exist"),
+        (["a=two"], "a=two is no number"),
+        (["a"], "not name=value"),
+        (["a=2", "x=x.npy", "y=out:1", "n=6"], "Give --over"),
+        (["a=2", "x=x.npy"], "none for y, n"),
+        (["--save", "x=z.npy"], "no output"),
+        (["--save", "y=no/folder/z.npy"], "cannot be written"),
+    ],
+)
+def test_run_explains_bad_input(run, words, cause):
+    done = run("saxpy", *words)
+    assert done.returncode == 1
+    assert cause in done.stderr
+    assert "Traceback" not in done.stderr

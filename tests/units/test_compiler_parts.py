@@ -1,0 +1,36 @@
+import os
+import random
+
+import pytest
+
+from gpusched.protocol.kernels import Binary, KernelInfo, Source
+from gpusched_worker.compiler.cache import Cache
+from gpusched_worker.compiler.prune import Program
+
+WORDS = (
+    '{ } ( ) [ ] < > ; , = :: : " \' /* */ // \\\n \n \n #if #else #endif #define R"( )" <<< '
+    "namespace extern struct enum using template operator __global__ __device__ const k F 0"
+).split(" ")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_pruning_any_text_only_blanks_it(seed):
+    generator = random.Random(seed)
+    for _ in range(500):
+        text = " ".join(generator.choices(WORDS, k=generator.randrange(60)))
+        pruned = Program(Source("a", {"a": text})).pruned("k")["a"]
+        assert all(
+            new == old or (new == " " and old != "\n")
+            for new, old in zip(pruned, text, strict=True)
+        )
+
+
+def test_the_cache_drops_the_least_recently_used(tmp_path):
+    binary = Binary(KernelInfo("k", (), 0, 0, 0, 0, 0, "", "", False), "k", bytes(10_000))
+    cache = Cache(tmp_path, 35_000)
+    for age, key in enumerate("abc"):
+        cache.put(key, binary)
+        os.utime(tmp_path / f"{key}.kernel", (age, age))
+    assert cache.get("a") == binary
+    cache.put("d", binary)
+    assert [key for key in "abcd" if cache.get(key)] == ["a", "c", "d"]

@@ -15,6 +15,18 @@ __global__ void saxpy(float a, const float* x, float* y, size_t n) {{
     {INDEX}
     if (i < n) y[i] += a * x[i];
 }}"""
+HUNGRY = """
+__global__ void hungry(float* data, int rounds) {
+    float held[100];
+    #pragma unroll
+    for (int i = 0; i < 100; i++) held[i] = data[i * 1024 + threadIdx.x];
+    while (rounds--) {
+        #pragma unroll
+        for (int i = 0; i < 100; i++) held[i] += held[(i + 1) % 100] * held[(i + 7) % 100];
+    }
+    #pragma unroll
+    for (int i = 0; i < 100; i++) data[i * 1024 + threadIdx.x + blockIdx.x * blockDim.x] = held[i];
+}"""
 # A tick is a nanosecond on the CPU device and a little less on a card.
 SPIN = """
 __global__ void spin(long long ticks, int* count) {

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gpusched as gs
-from support import SAXPY, command
+from support import HUNGRY, SAXPY, command
 
 GREY = """
 __global__ void grey(const uchar4* in, unsigned char* out) {
@@ -40,15 +40,7 @@ def test_inspect_says_what_limits_occupancy(tmp_path):
 
 
 def test_inspect_from_python_reports_spills():
-    source = """__global__ void k(float* d, int n) {
-        float h[60];
-        for (int i = 0; i < 60; i++) h[i] = d[i * 99];
-        while (n--)
-            #pragma unroll
-            for (int i = 0; i < 60; i++) h[i] += h[(i + 1) % 60] * h[(i + 7) % 60];
-        for (int i = 0; i < 60; i++) d[i] = h[i];
-    }"""
-    (report,) = gs.inspect(source, arch="sm_80", options=["--maxrregcount=32"]).kernels
+    (report,) = gs.inspect(HUNGRY, arch="sm_80", options=["--maxrregcount=32"]).kernels
     assert (report.info.registers, report.largest_block) == (32, 1024)
     assert report.info.spilled_bytes > 0
     assert report.info.local_bytes > 0

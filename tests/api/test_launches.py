@@ -3,25 +3,13 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import gpusched as gs
-from support import SAXPY, floats
+from support import HUNGRY, SAXPY, floats
 
 COUNT_VISITS = """
 __global__ void visit(int* visits, int depth, int height, int width) {
     int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
     int z = blockIdx.z * blockDim.z + threadIdx.z;
     if (x < width && y < height && z < depth) visits[(z * height + y) * width + x]++;
-}"""
-HUNGRY = """
-__global__ void hungry(float* data, int rounds) {
-    float held[100];
-    #pragma unroll
-    for (int i = 0; i < 100; i++) held[i] = data[i * 1024 + threadIdx.x];
-    while (rounds--) {
-        #pragma unroll
-        for (int i = 0; i < 100; i++) held[i] += held[(i + 1) % 100] * held[(i + 7) % 100];
-    }
-    #pragma unroll
-    for (int i = 0; i < 100; i++) data[i * 1024 + threadIdx.x + blockIdx.x * blockDim.x] = held[i];
 }"""
 DYNAMIC = """
 __global__ void dynamic(int* out, int last) {

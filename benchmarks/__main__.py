@@ -35,7 +35,8 @@ def measure(name: str, devices: list[str], rows: list[Row], budget: float) -> di
 def shown(value: float | None, unit: str) -> str:
     if value is None:
         return ""
-    return f"{value:,.{0 if value >= 100 else 1 if value >= 3 else 2}f}{'' if unit == '/s' else ' '}{unit}"
+    digits = 0 if value >= 100 else 1 if value >= 3 else 2
+    return f"{value:,.{digits}f} {unit}".replace(" /", "/")
 
 
 def line(row: Row, figures: Figures, on_card: bool) -> list[str]:
@@ -65,13 +66,10 @@ def main() -> None:
     figures: Figures = {}
     for name in ("gpusched", *arguments.peers):
         needs = {SYSTEMS[name][1], *(["cupy"] if on_card and name != "gpusched" else [])}
-        if all(map(find_spec, needs)) and (on_card or name != "cupy"):
+        if missing := [package for package in needs if not find_spec(package)]:
+            print(f"Skipping {name}: {missing[0]} is not installed.", file=sys.stderr)
+        elif on_card or name != "cupy":
             figures[name] = measure(name, arguments.devices, rows, arguments.seconds)
-        else:
-            print(
-                f"Skipping {name}, which needs {' and '.join(sorted(needs))}{' and a card' * (name == 'cupy')}.",
-                file=sys.stderr,
-            )
     header = [
         "Work",
         *(SYSTEMS[name][0] for name in figures),

@@ -47,7 +47,8 @@ class ProtocolError(Error):
     """A message is malformed, or comes from another version of gpusched."""
 
 
-_BY_NAME = {kind.__name__: kind for kind in (*Error.__subclasses__(), CancelledError)}
+_KINDS: list[type[Exception]] = [*Error.__subclasses__(), CancelledError]
+_BY_NAME = {kind.__name__: kind for kind in _KINDS}
 
 
 def rebuilt(kind: str, message: str) -> Exception:

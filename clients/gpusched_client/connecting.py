@@ -24,7 +24,7 @@ _START_SECONDS = 60.0
 
 
 def connect(address: str | None = None) -> Client:
-    """A running daemon: at `address`, else at $GPUSCHED_ADDRESS, else the system's, else your own."""
+    """A running daemon: at `address`, else at $GPUSCHED_ADDRESS, the system's or your own."""
     named = address or os.environ.get("GPUSCHED_ADDRESS")
     candidates = [named] if named else [side.SYSTEM_ADDRESS, side.own_address()]
     for candidate in candidates:

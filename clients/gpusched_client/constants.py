@@ -16,7 +16,8 @@ MAX_BYTES = 16 << 20  # they travel with each message
 def pack_constants(info: KernelInfo, given: Mapping[str, Any]) -> dict[str, bytes]:
     if not isinstance(given, Mapping):
         raise ArgumentError("constants= is a dict of values by the variable's name.")
-    variables, packed = {variable.name: variable for variable in info.variables}, {}
+    variables = {variable.name: variable for variable in info.variables}
+    packed: dict[str, bytes] = {}
     for name, value in given.items():
         if name not in variables:
             known = ", ".join(variables) or "none"

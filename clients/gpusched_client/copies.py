@@ -13,6 +13,7 @@ from gpusched_client.markers import Array
 
 THREADS = max(1, min(12, CORES - 4), min(CORES, 2))
 _LEAST_PIECE, _LARGEST_PIECE = 512 << 10, 4 << 20
+_FEW_THREADS, _WORTH_ALL_THREADS = 6, 16 << 20  # for less, more threads cost more than they gain
 _Piece = tuple[Array, Array, int, SimpleQueue[Any], object]
 
 
@@ -49,7 +50,7 @@ def _copy_piece(
 def copy(
     target: Array, source: Array, keep: object, on_progress: Callable[[int], None] | None = None
 ) -> None:
-    """`keep` stays alive until no thread copies. `on_progress` hears how many bytes are in place."""
+    """`keep` lives until no thread copies. `on_progress` hears how many bytes are in place."""
     if target.nbytes < 2 * _LEAST_PIECE:
         target[...] = source
         return
@@ -60,7 +61,8 @@ def copy(
     if not _helpers.are_started:
         _helpers.start()
     row = target.nbytes // len(target)
-    piece = min(max(-(-target.nbytes // THREADS), _LEAST_PIECE), _LARGEST_PIECE)
+    threads = THREADS if target.nbytes > _WORTH_ALL_THREADS else min(THREADS, _FEW_THREADS)
+    piece = min(max(-(-target.nbytes // threads), _LEAST_PIECE), _LARGEST_PIECE)
     step, done = -(-piece // row), SimpleQueue[Any]()
     starts = range(0, len(target), step)
     for index, start in enumerate(starts):

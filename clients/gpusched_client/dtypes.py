@@ -19,7 +19,8 @@ class Mismatch(Exception):
 def dtype_of(held: Type) -> DType:
     """Vectors and C arrays become trailing axes."""
     if held.kind in _LETTERS:
-        return np.dtype(f"{_LETTERS[held.kind]}{held.size}")
+        number: DType = np.dtype(f"{_LETTERS[held.kind]}{held.size}")
+        return number
     if held.kind == Kind.BFLOAT16:
         from ml_dtypes import bfloat16
 
@@ -124,7 +125,7 @@ def device_dtype(given: DType, shape: tuple[int, ...], pointee: Type) -> DType:
 
 def _wrong_type(given: DType, held: Type) -> str:
     wanted = dtype_of(held).base
-    if wanted.names or wanted.kind == "V" and held.kind == Kind.OPAQUE:
+    if wanted.names or held.kind == Kind.OPAQUE:
         return (
             f"got {given.itemsize}-byte elements of {given}, where {held.name} has {held.size} "
             f"bytes: np.dtype({wanted})"

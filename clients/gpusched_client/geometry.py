@@ -51,15 +51,17 @@ def why_not(
         elif most_allowed == limits.threads_per_block:
             cause = "is bound by the limit for every kernel"
         else:
-            cause = f"needs {info.registers} registers a thread, of {limits.registers_per_block:,} a block"
+            total = limits.registers_per_block
+            cause = f"needs {info.registers} registers a thread, of {total:,} a block"
         return (
             f"{name} {cause}, so a block of {threads:,} threads does not fit on {device.name}. "
             f"Use at most {most_allowed:,} threads, or let .over() choose."
         )
     if info.static_shared + shared > limits.shared_per_block:
         return (
-            f"{name} asks for {shared:,} bytes of dynamic shared memory beside {info.static_shared:,} "
-            f"of static, and {device.name} allows {limits.shared_per_block:,} a block. Use smaller tiles."
+            f"{name} asks for {shared:,} bytes of dynamic shared memory beside "
+            f"{info.static_shared:,} of static, and {device.name} allows "
+            f"{limits.shared_per_block:,} a block. Use smaller tiles."
         )
     return None
 

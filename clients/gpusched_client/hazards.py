@@ -50,7 +50,7 @@ class SharedOwner(Owner):
 
 
 def shared_owner(array: Array, pool: object) -> SharedOwner | None:
-    base = array.base
+    base: object = array.base
     while isinstance(base, np.ndarray):
         base = base.base
     return base if type(base) is SharedOwner and base.pool is pool else None

@@ -1,4 +1,4 @@
-"""Arrays of one job that share memory: the same array is one buffer, and other overlaps are errors."""
+"""Arrays of one job that share memory. The same array is one buffer; other overlaps are errors."""
 
 from typing import Any
 

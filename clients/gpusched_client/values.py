@@ -160,10 +160,17 @@ def _in_order(value: Any, held: Type, names: list[str]) -> Any:
     if isinstance(value, complex | np.complexfloating) and len(names) == 2:
         return value.real, value.imag
     if isinstance(value, tuple | list | np.void) or (isinstance(value, np.ndarray) and value.ndim):
-        if len(value) == len(names):
-            return value
-        raise Mismatch(f"got {len(value)} values, where {held.name} has {', '.join(names)}")
+        items = list(value)  # type: ignore[arg-type]
+        if len(items) == len(names):
+            return items
+        raise Mismatch(f"got {len(items)} values, where {held.name} has {', '.join(names)}")
     raise Mismatch(f"got {shown(value)}, where it needs a tuple or a dict of {', '.join(names)}")
+
+
+def _is_on_a_card(value: Any) -> bool:
+    if hasattr(value, "__dlpack_device__"):
+        return value.__dlpack_device__()[0] not in _CPU
+    return hasattr(value, "__cuda_array_interface__")
 
 
 def as_array(value: Any) -> Array:
@@ -172,11 +179,7 @@ def as_array(value: Any) -> Array:
         return value
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise Mismatch("got a masked array, whose mask a kernel cannot see. Use .filled()")
-    if (
-        hasattr(value, "__dlpack_device__")
-        and value.__dlpack_device__()[0] not in _CPU
-        or (not hasattr(value, "__dlpack_device__") and hasattr(value, "__cuda_array_interface__"))
-    ):
+    if _is_on_a_card(value):
         raise Mismatch("got a GPU tensor. Bring it to the host first, with .cpu() or .get()")
     if isinstance(value, (*_REALS, complex, str, np.generic)):
         raise Mismatch(f"got {shown(value)}, where it needs an array")

@@ -13,7 +13,7 @@ SENDER = b"/send"  # after a client's token: its second socket, so that sending 
 # Waking a sleeping process costs as much as a small job, so each looks out for the next message
 # for a moment first. With few cores that would only hold up the process being waited for.
 CORES = len(os.sched_getaffinity(0))
-SPIN_SECONDS = 400e-6 if CORES >= 8 else 0.0
+SPIN_SECONDS = 0.001 if CORES >= 8 else 0.0
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 
 

@@ -29,7 +29,7 @@ struct Point {{ float x, y, z; }};
 struct Nested : Gap {{ Point points[2]; short4 v; Colour colour; }};
 struct Matrix {{ int width; const float* in; float* out; }};
 __global__ void negate(Matrix m) {{ m.out[threadIdx.x] = -m.in[threadIdx.x] * m.width; }}
-__global__ void twice_b(Gap* gaps) {{ gaps[threadIdx.x].b = 2 * gaps[threadIdx.x].b + gaps[threadIdx.x].a; }}
+__global__ void twice_b(Gap* gaps) {{ Gap& g = gaps[threadIdx.x]; g.b = 2 * g.b + g.a; }}
 __global__ void sum_rows(float** rows, const int* lengths, float* sums) {{
     for (int i = 0; i < lengths[threadIdx.x]; i++) sums[threadIdx.x] += rows[threadIdx.x][i]++;
 }}

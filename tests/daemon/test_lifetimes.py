@@ -109,7 +109,8 @@ with gs.local([sys.argv[1]]) as client:
             saxpy(1, x, gs.out(n), n)
         except gs.Unavailable as error:
             with gs.connect(client.address) as own:
-                print("fork" in str(error), held.max(), saxpy_over(own, 1)(3, x, x.copy(), 1)["y"][0])
+                y = saxpy_over(own, 1)(3, x, x.copy(), 1)["y"]
+            print("fork" in str(error), held.max(), y[0])
         sys.exit()
     del held
     later = [saxpy(2, x, gs.out(n), n) for _ in range(5)]

@@ -156,10 +156,9 @@ def test_other_users_are_kept_out_where_that_is_safer(served, cpu_client):
 import gpusched_client
 os.setgid(65534), os.setuid(65534)
 from gpusched.protocol import messages, side
-for attempt in (
-    lambda: gs.connect(sys.argv[1]),
-    lambda: (s := side.new_socket()).connect(side.side_path(sys.argv[2])) or side.ask(s, messages.Hello(1)),
-):
+(raw := side.new_socket()).connect(side.side_path(sys.argv[2]))
+hello = messages.Hello(messages.VERSION)
+for attempt in (lambda: gs.connect(sys.argv[1]), lambda: side.ask(raw, hello)):
     try:
         attempt()
     except gs.Denied:

@@ -19,7 +19,9 @@ __global__ void k(int job, int lines) {
     for (int line = 0; line < lines; line++) printf("job %d %s %.1f\\n", job, "é", 0.5);
 }"""
 TEXTURES = """
-__global__ void read1(cudaTextureObject_t t, const float* x, float* o) { o[threadIdx.x] = tex1D<float>(t, x[threadIdx.x]); }
+__global__ void read1(cudaTextureObject_t t, const float* x, float* o) {
+    o[threadIdx.x] = tex1D<float>(t, x[threadIdx.x]);
+}
 __global__ void read2(cudaTextureObject_t t, uchar4* o) { *o = tex2D<uchar4>(t, 2, 1); }
 __global__ void read3(cudaTextureObject_t t, float* o) { *o = tex3D<float>(t, 3, 2, 1); }
 """
@@ -102,7 +104,10 @@ def test_a_larger_heap_is_only_for_the_launch_that_asked(client):
 
 def test_recursion_with_a_larger_stack(client):
     source = """
-    __device__ __noinline__ int depth(int n) { volatile int frame[8] = {n}; return n ? depth(n - 1) + frame[0] : 0; }
+    __device__ __noinline__ int depth(int n) {
+        volatile int frame[8] = {n};
+        return n ? depth(n - 1) + frame[0] : 0;
+    }
     __global__ void k(int n, int* out) { *out = depth(n); }"""
     assert client.kernel(source)[1, 1].options(stack=40_000)(300, gs.out(1))["out"][0] == 45_150
 
@@ -111,7 +116,10 @@ def test_half_and_bfloat16_arithmetic(client):
     source = """
     #include <cuda_bf16.h>
     #include <cuda_fp16.h>
-    __global__ void k(half* h, __nv_bfloat16* b) { *h = __hadd(*h, *h) * *h; *b = __float2bfloat16(__half2float(*h)); }"""
+    __global__ void k(half* h, __nv_bfloat16* b) {
+        *h = __hadd(*h, *h) * *h;
+        *b = __float2bfloat16(__half2float(*h));
+    }"""
     result = client.kernel(source)[1, 1]([1.5], gs.out(1))
     assert result["h"][0] == result["b"][0] == 4.5
 

@@ -23,12 +23,14 @@ template <int which> __global__ void warp(int* out) {
     if (which == 5) v = __any_sync(all, t == 40) + 2 * __all_sync(all, t != 40);
     if (which == 6) v = lane < 16 ? __shfl_sync(0xffff, t, 1) : __shfl_sync(0xffff0000, t, 17);
     if (which == 7) v = __match_any_sync(all, t / 4) >> lane / 4 * 4;
-    if (which == 8) v = __syncthreads_count(t < 10) + 100 * __syncthreads_and(t) + 1000 * __syncthreads_or(t);
+    if (which == 8) v = __syncthreads_count(t < 10) + 100 * __syncthreads_and(t);
+    if (which == 8) v += 1000 * __syncthreads_or(t);
     out[t] = v;
 }
 __global__ void multiply(const float* a, const float* b, float* c, int n) {
     __shared__ float left[8][8], right[8][8];
-    const int x = threadIdx.x, y = threadIdx.y, row = blockIdx.y * 8 + y, column = blockIdx.x * 8 + x;
+    const int x = threadIdx.x, y = threadIdx.y;
+    const int row = blockIdx.y * 8 + y, column = blockIdx.x * 8 + x;
     float sum = 0;
     for (int start = 0; start < n; start += 8) {
         left[y][x] = a[row * n + start + x], right[y][x] = b[(start + y) * n + column];
@@ -48,7 +50,8 @@ __global__ void reverse_some(int* data, int n) {
 }
 __global__ void atomics(const int* in, int* bins, int* extremes, unsigned* wrapped) {
     const int v = in[blockIdx.x * blockDim.x + threadIdx.x];
-    atomicAdd(&bins[v], 1), atomicMax(extremes, v), atomicMin(extremes + 1, -v), atomicInc(wrapped, 6);
+    atomicAdd(&bins[v], 1), atomicInc(wrapped, 6);
+    atomicMax(extremes, v), atomicMin(extremes + 1, -v);
     for (int seen = 0, old; (old = atomicCAS(extremes + 2, seen, seen + v)) != seen;) seen = old;
 }
 __global__ void mathematics(float x, float* out) {

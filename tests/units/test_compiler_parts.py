@@ -7,17 +7,17 @@ from gpusched.protocol.kernels import Binary, KernelInfo, Source
 from gpusched_worker.compiler.cache import Cache
 from gpusched_worker.compiler.prune import Program
 
-WORDS = (
+SOUP = (
     '{ } ( ) [ ] < > ; , = :: : " \' /* */ // \\\n \n \n #if #else #endif #define R"( )" <<< '
     "namespace extern struct enum using template operator __global__ __device__ const k F 0"
-).split(" ")
+)
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_pruning_any_text_only_blanks_it(seed):
     generator = random.Random(seed)
     for _ in range(500):
-        text = " ".join(generator.choices(WORDS, k=generator.randrange(60)))
+        text = " ".join(generator.choices(SOUP.split(" "), k=generator.randrange(60)))
         pruned = Program(Source("a", {"a": text})).pruned("k")["a"]
         assert all(
             new == old or (new == " " and old != "\n")

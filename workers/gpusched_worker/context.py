@@ -6,8 +6,6 @@ import select
 import sys
 from time import monotonic
 
-import zmq
-
 from gpusched.errors import Error
 from gpusched.processes import die_with, take_orders
 from gpusched.protocol import messages, side, sockets
@@ -18,7 +16,8 @@ from gpusched_worker.pipeline import Pipeline
 
 _TRIM_AFTER_SECONDS = 2.0
 _LONGEST_NAP = 0.002
-_NAP_SHARE = 1 / 32  # of the time since anything happened, which bounds the delay that it adds
+_BUSY_SPIN_SECONDS = 25 * sockets.SPIN_SECONDS  # a nap would show in the time of such short work
+_NAP_SHARE = 1 / 64  # of the time since anything happened, which bounds the delay that it adds
 
 
 def open_device(name: str) -> Device:
@@ -33,7 +32,7 @@ def open_device(name: str) -> Device:
 
 def serve(address: str, token: bytes, device_name: str) -> None:
     socket = sockets.connect(address, token)
-    doorbell = [socket.get(zmq.FD)]
+    doorbell = [socket.fileno()]
     side_socket = side.new_socket()
     side_socket.connect(side.side_path(address))
     side.ask(side_socket, messages.Hello(messages.VERSION, token))
@@ -51,9 +50,11 @@ def serve(address: str, token: bytes, device_name: str) -> None:
         if sockets.is_readable(socket):
             pipeline.accept(decoder.decode(socket.recv()))
             last_news = monotonic()
-        elif (quiet := monotonic() - last_news) < sockets.SPIN_SECONDS:
             continue
-        elif pipeline.is_busy:
+        quiet = monotonic() - last_news
+        if quiet < (_BUSY_SPIN_SECONDS if pipeline.is_busy else sockets.SPIN_SECONDS):
+            continue
+        if pipeline.is_busy:
             select.select(doorbell, [], [], min(quiet * _NAP_SHARE, _LONGEST_NAP))
         elif not socket.poll(int(_TRIM_AFTER_SECONDS * 1000)):
             device.trim()

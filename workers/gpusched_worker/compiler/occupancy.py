@@ -11,9 +11,12 @@ from gpusched_worker.compiler import nvrtc, toolkit
 
 # Threads, and KiB of shared memory, that one multiprocessor holds (CUDA programming guide).
 _PROCESSORS = {
-    **{75: (1024, 64), 80: (2048, 164), 86: (1536, 100), 87: (1536, 164), 89: (1536, 100)},
-    **{90: (2048, 228), 100: (2048, 228), 103: (2048, 228), 110: (1536, 228)},
-    **{120: (1536, 100), 121: (1536, 100)},
+    75: (1024, 64),
+    80: (2048, 164),
+    87: (1536, 164),
+    110: (1536, 228),
+    **dict.fromkeys((86, 89, 120, 121), (1536, 100)),
+    **dict.fromkeys((90, 100, 103), (2048, 228)),
 }
 _FACTORS = {1: "threads", 2: "registers", 4: "shared memory", 8: "blocks", 16: "barriers"}
 _WARP = 32
@@ -29,7 +32,7 @@ def _calculator() -> str:
 def report(info: KernelInfo, target: str, threads: Executor) -> KernelReport:
     number = int(target.removeprefix("sm_"))
     if number not in _PROCESSORS:
-        known = ", ".join(f"sm_{known}" for known in _PROCESSORS)
+        known = ", ".join(f"sm_{known}" for known in sorted(_PROCESSORS))
         raise CompileError(f"Occupancy is known for {known}, and not for {target}.")
     resident, shared = _PROCESSORS[number]
     figures = {

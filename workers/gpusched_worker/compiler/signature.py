@@ -99,7 +99,8 @@ class DebugInfo:
             offset, held = member_offset(member), self._type_of(member, within)
             if At.BITS in member.attributes or member.name.startswith("__vptr"):
                 return Type(Kind.OPAQUE, name, size)
-            if member.tag == Tag.BASE_CLASS and (held.fields or held.size <= 1):
+            is_base = member.tag == Tag.BASE_CLASS or member.name.startswith("__b_")  # NVRTC 13.0
+            if is_base and (held.fields or held.size <= 1):
                 fields += [replace(field, offset=field.offset + offset) for field in held.fields]
             else:
                 fields.append(Field(member.name or f"_{len(fields)}", offset, held))

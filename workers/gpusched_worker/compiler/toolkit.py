@@ -38,7 +38,9 @@ _INCLUDE = re.compile(r'#[ \t]*include[ \t]*[<"]([^<>"\n]+)[>"]')
 
 @cache
 def header_folders() -> tuple[str, ...]:
-    found = (pathfinder.find_nvidia_header_directory(name) for name in ("cudart", "cccl", "curand"))
+    found = [pathfinder.find_nvidia_header_directory(name) for name in ("cudart", "cccl", "curand")]
+    if not (found[0] and Path(found[0], "crt").is_dir()):  # these come apart from the runtime's
+        found.append(pathfinder.find_nvidia_header_directory("nvcc"))
     return tuple(dict.fromkeys(folder for folder in found if folder))
 
 

@@ -69,7 +69,8 @@ def build(
     if "inline PTX" in errors[0]:
         raise CompileError(f"The CPU device cannot run {info.name}: it uses inline PTX.")
     raise CompileError(
-        f"The CPU device cannot run {info.name}: it uses something that only a card has.\n{errors[0]}"
+        f"The CPU device cannot run {info.name}: it uses something that only a card has.\n"
+        + errors[0]
     )
 
 

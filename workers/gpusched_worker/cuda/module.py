@@ -26,12 +26,13 @@ class CudaModule:
         if launch.shared > self._shared_allowed:
             checked(driver.cuFuncSetAttribute(self._function, _DYNAMIC_SHARED, launch.shared))
             self._shared_allowed = launch.shared
-        arguments = (self._function, *launch.grid, *launch.block, launch.shared, stream, parameters)
+        arguments = [self._function, *launch.grid, *launch.block, launch.shared, stream, parameters]
         if launch.cooperative:
             self._check_resident(launch)
             call = driver.cuLaunchCooperativeKernel
         else:
-            call, arguments = driver.cuLaunchKernel, (*arguments, 0)
+            call = driver.cuLaunchKernel
+            arguments.append(0)
 
         def start() -> None:
             if result := call(*arguments)[0]:

@@ -76,18 +76,15 @@ K = "__global__ void k(int* o) { *o = VALUE; }"
         "template <class T = int> __device__ T f() { return 1; }\n"
         "template <> __device__ int f<int>() { return 7; }\n#define VALUE f<int>()\n" + K,
         "__device__ int operator+(int2 a, int b) { return a.x + b; }\n"
-        "#define VALUE int2{3, 0} + 4\n"
-        + K,
+        "#define VALUE int2{3, 0} + 4\n" + K,
         "__device__ int seven() { return 7; }\n__device__ int (*chosen)() = seven;\n"
-        "#define VALUE chosen()\n"
-        + K,
+        "#define VALUE chosen()\n" + K,
         "#ifdef A\nvoid host(int a) {\n#else\nvoid host() {\n#endif\n}\n#define VALUE 7\n" + K,
         "#if 0\nit's prose {\n#endif\n#define VALUE 7\n" + K,
         'const char* help = R"x(}" )x";\n#define VALUE 7\n' + K,
         "const int VALUE = sizeof(int) > 2 ? 7 : 0;" + K,
         "struct __align__(8) A { A(); int a = 7; };\nA::A() { std::cout << 1; }\n"
-        "#define VALUE sizeof(A) - 1\n"
-        + K,
+        "#define VALUE sizeof(A) - 1\n" + K,
         "#include <limits>\n#define VALUE std::numeric_limits<char>::digits\n" + K,
         "#include <opencv2/core.hpp>\nusing namespace cv;\nMat image;\n#define VALUE 7\n" + K,
     ],

@@ -7,6 +7,8 @@ BIN = $(VENV)/bin
 demo: $(VENV)/.installed  ## Run the examples: on the GPUs, else on the CPU device
 	$(BIN)/python examples/average.py
 	$(BIN)/python examples/sine_integral.py
+	$(BIN)/python examples/nbody.py
+	$(BIN)/python examples/pipeline.py
 	$(BIN)/python examples/greyscale.py --output $(VENV)/grey.png
 	$(BIN)/python examples/bit_errors.py --output $(VENV)/bit_errors.png
 

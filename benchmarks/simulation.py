@@ -5,33 +5,42 @@ from collections import Counter
 from itertools import count
 
 from gpusched.protocol import messages
-from gpusched.protocol.jobs import Extras, Job, Launch, Measured
+from gpusched.protocol.jobs import ALL_LAUNCHED, WRITE, Job, Launch, Measured
 from gpusched.protocol.kernels import Binary, KernelInfo
 from gpusched.scheduler import events, machine
-from gpusched.scheduler.state import State
+from gpusched.scheduler.state import State, Store
 
 _BINARY = Binary(KernelInfo("k", (), 0, 0, 0, 0, 0, "x", "x", False), "k", b"")
 
 
 class Simulation:
-    """A job takes its worker's `seconds`. One whose parameters are b"bad" crashes its context."""
+    """A job takes its worker's `seconds`. One whose parameters are b"bad" crashes its context.
 
-    def __init__(self, seconds: list[float], memory: int = 1 << 30) -> None:
-        self.seconds, self.now, self.state = seconds, 0.0, State(max_jobs=1 << 30)
-        self.ended: dict[
-            tuple[int, int], tuple[float, int | str]
-        ] = {}  # when, and where or why not
+    A copy of a resident array holds the ids of the jobs that have written it, in order.
+    """
+
+    def __init__(self, seconds: list[float], memory: int = 1 << 30, peers: bool = True) -> None:
+        self.seconds, self.now, self.state = seconds, 0.0, State(1 << 30, Store(1 << 40))
+        self.ended: dict[tuple[int, int], tuple[float, int | str]] = {}  # when; where or why not
         self.endings = Counter[tuple[int, int]]()
-        self._workers: dict[int, int] = {}  # by context
+        self.seen: dict[int, dict[int, tuple[int, ...]]] = {}  # what each job found in its arrays
+        self.moved = 0
+        self._contents: dict[tuple[int, int], tuple[int, ...]] = {}
+        self._contexts: dict[int, tuple[int, dict[int, int]]] = {}  # its worker, and its progress
         self._free_at = [0.0] * len(seconds)
-        self._coming: list[tuple[float, int, events.Event]] = []
+        self._coming: list[tuple[float, int, int, messages.Run | messages.Move | None]] = []
         self._numbers = count(1)
         for worker in range(len(seconds)):
-            self.tell(events.WorkerReady(worker, "sm", memory))
+            self.tell(events.WorkerReady(worker, "sm", memory, "card", ("card",) * peers))
 
     def join(self, client: int, user: int = 0) -> None:
         self.tell(events.ClientJoined(client, user))
-        self.tell(events.KernelBuilt(client, client, {"sm": _BINARY}))
+        self.tell(events.KernelBuilt(client, client + 1, {"sm": _BINARY}))
+
+    def create_array(self, client: int, size: int) -> int:
+        number = next(self._numbers)
+        self.tell(events.ClientSent(client, messages.CreateArray(number, size)))
+        return number
 
     def submit(
         self,
@@ -39,54 +48,73 @@ class Simulation:
         jobs: int = 1,
         memory: int = 256,
         parameters: bytes = b"",
-        extras: Extras | None = None,
+        accesses: dict[int, int] | None = None,
         devices: tuple[int, ...] | None = None,
     ) -> list[int]:
-        made = [Job(next(self._numbers), parameters, b"", memory, extras) for _ in range(jobs)]
-        launch = Launch(client, (1, 1, 1), (1, 1, 1), devices=devices)
-        self.tell(events.ClientSent(client, messages.Submit(launch, made)))
+        resident = tuple((0, array, access) for array, access in (accesses or {}).items())
+        made = [Job(next(self._numbers), 0, parameters, b"", memory, resident) for _ in range(jobs)]
+        launch = Launch(client + 1, devices=devices)
+        self.tell(events.ClientSent(client, messages.Submit([launch], made)))
         return [job.id for job in made]
 
     def advance(self) -> bool:
         """To the next thing that happens, if anything will."""
         if not self._coming:
             return False
-        self.now, _, event = heapq.heappop(self._coming)
-        self.tell(event)
+        self.now, _, context, work = heapq.heappop(self._coming)
+        if context in self._contexts:
+            if isinstance(work, messages.Run):
+                self._run(context, work)
+            elif work:
+                self._move(context, work)
+            else:
+                self.kill(context, faulted=False)
         return True
 
     def finish(self) -> None:
         while self.advance():
             pass
 
+    def kill(self, context: int, faulted: bool) -> None:
+        self.tell(events.ContextLost(context, faulted, "killed", self._contexts.pop(context)[1]))
+
     def tell(self, event: events.Event) -> None:
         for action in machine.step(self.state, event, self.now):
             match action:
-                case events.ToContext(context, messages.Run() as run):
-                    self._perform(context, run)
+                case events.ToContext(context, messages.Run() | messages.Move() as work):
+                    worker = self._contexts[context][0]
+                    jobs = len(work.jobs) if isinstance(work, messages.Run) else 0.1
+                    start = max(self.now, self._free_at[worker])
+                    self._free_at[worker] = end = start + self.seconds[worker] * jobs
+                    heapq.heappush(self._coming, (end, next(self._numbers), context, work))
                 case events.ToClient(client, messages.Finished() | messages.Failed() as ending):
-                    how = (
-                        ending.device
-                        if isinstance(ending, messages.Finished)
-                        else ending.problem.kind
-                    )
+                    finished = isinstance(ending, messages.Finished)
+                    how = ending.device if finished else ending.problem.kind
                     for job in ending.jobs:
                         self.ended[client, job] = self.now, how
                         self.endings[client, job] += 1
                 case events.OpenContext(context, worker):
-                    self._workers[context] = worker
+                    self._contexts[context] = worker, {}
                 case events.CloseContext(context):
-                    self._at(self.now, events.ContextLost(context, False, "closed"))
+                    heapq.heappush(self._coming, (self.now, next(self._numbers), context, None))
 
-    def _perform(self, context: int, run: messages.Run) -> None:
-        worker = self._workers[context]
-        seconds = self.seconds[worker]
-        end = self._free_at[worker] = max(self.now, self._free_at[worker]) + seconds * len(run.jobs)
-        if any(job.parameters == b"bad" for job in run.jobs):
-            self._at(end, events.ContextLost(context, True, "bad"))
-        else:
-            measured = Measured(end, 0, 0, [(len(run.jobs), seconds)])
-            self._at(end, events.RunEnded(context, messages.Ran(run.run, measured)))
+    def _run(self, context: int, run: messages.Run) -> None:
+        worker, progress = self._contexts[context]
+        for number, job in enumerate(run.jobs, 1):
+            if job.parameters == b"bad":
+                progress[run.run] = number if run.homes else ALL_LAUNCHED
+                return self.kill(context, faulted=True)
+            for _, array, access in job.resident:
+                place = run.homes[array].slab, run.homes[array].offset
+                self.seen.setdefault(job.id, {})[array] = self._contents[place]
+                if access & WRITE:
+                    self._contents[place] += (job.id,)
+        measured = Measured(self.now, 0, 0, [(len(run.jobs), self.seconds[worker])])
+        return self.tell(events.RunEnded(context, messages.Ran(run.run, measured)))
 
-    def _at(self, time: float, event: events.Event) -> None:
-        heapq.heappush(self._coming, (time, next(self._numbers), event))
+    def _move(self, context: int, move: messages.Move) -> None:
+        source, target = move.source, move.target
+        contents = self._contents[source.slab, source.offset] if source else ()
+        self._contents[target.slab, target.offset] = contents
+        self.moved += target.size if source else 0
+        self.tell(events.RunEnded(context, messages.Ran(move.run, Measured(self.now, 0, 0, []))))

@@ -5,6 +5,7 @@ import re
 import tomllib
 from glob import glob
 from pathlib import Path
+from shutil import which
 from typing import Annotated, Any
 
 import msgspec
@@ -25,6 +26,8 @@ class Config(Struct, frozen=True, forbid_unknown_fields=True):
     spare_context: bool = True
     pinned_memory_mib: Size = HOST_MEMORY // 4 >> 20
     device_memory_mib: Positive | None = None
+    spill_memory_mib: Size = HOST_MEMORY // 2 >> 20
+    peer_copies: bool = True
     max_queued_jobs: Positive = 100_000
     max_queued_mib: Positive = 1024
     cache_dir: str | None = None
@@ -42,6 +45,8 @@ class Config(Struct, frozen=True, forbid_unknown_fields=True):
 def has_cards() -> bool:
     """Without loading CUDA."""
     nodes = glob("/dev/nvidia[0-9]*") or glob("/usr/lib/wsl/lib/libcuda.so*")
+    if which("nvidia-modprobe"):  # with it, CUDA makes the nodes when it first starts
+        nodes += glob("/proc/driver/nvidia/gpus/*")
     return bool(nodes) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
 
 

@@ -13,7 +13,7 @@ _SET_PARENT_DEATH_SIGNAL = 1
 
 
 def spawn(
-    module: str, orders: dict[str, Any], stderr: int | None = None
+    module: str, orders: dict[str, Any], stderr: int | None = None, inherit: tuple[int, ...] = ()
 ) -> subprocess.Popen[bytes]:
     # The child finds the packages that this process does, and not the files beside its script.
     beside = "" if sys.flags.safe_path else sys.path[0]
@@ -28,6 +28,7 @@ def spawn(
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=stderr,
+        pass_fds=inherit,
         start_new_session=True,  # Ctrl-C is for the parent to handle
     )
 

@@ -20,6 +20,8 @@ def run(folder, *words):
         ("greyscale", "grey.png"),
         ("sine_integral", "1.658347594219"),
         ("bit_errors", "within 5 standard errors"),
+        ("nbody", "400 steps"),
+        ("pipeline", "8 histograms"),
     ],
 )
 def test_each_example_checks_itself(example, expected, tmp_path):

@@ -19,6 +19,8 @@ from gpusched_client.jobs import Job
 from gpusched_client.kernel import Kernel
 from gpusched_client.launch import Launch
 from gpusched_client.markers import const, out, texture
+from gpusched_client.plans import Plan
+from gpusched_client.resident import DeviceArray
 from gpusched_client.results import Result, Timings
 
 __all__ = [
@@ -28,6 +30,7 @@ __all__ = [
     "ConfigError",
     "DataLost",
     "Denied",
+    "DeviceArray",
     "Error",
     "Job",
     "Kernel",
@@ -35,6 +38,7 @@ __all__ = [
     "Launch",
     "LaunchError",
     "OutOfMemory",
+    "Plan",
     "ProtocolError",
     "Result",
     "Timings",

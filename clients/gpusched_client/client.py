@@ -5,16 +5,18 @@ from collections.abc import Iterable
 from math import prod
 from typing import Self
 
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from gpusched.protocol import messages
 from gpusched.protocol.codec import encode
 from gpusched.protocol.devices import DeviceStatus
 from gpusched.protocol.kernels import Inspection
-from gpusched_client.hazards import SharedOwner
 from gpusched_client.kernel import Kernel
 from gpusched_client.markers import Array, Shape, checked_dtype, checked_shape
+from gpusched_client.plans import Plan
+from gpusched_client.resident import DeviceArray, put
 from gpusched_client.session import Session
+from gpusched_client.shared import SharedOwner
 from gpusched_client.sources import PathLike, read_source
 
 _OLDEST_ARCHITECTURE = "sm_75"
@@ -90,4 +92,17 @@ class Client:
             self.session.stager.pool,
         )
         block = pool.take(prod(extents) * element.itemsize)
-        return SharedOwner(block, pool).array(extents, element)
+        owner = SharedOwner(block, pool, self.session.new_number(), self.session.release_array)
+        return owner.array(extents, element)
+
+    def put(self, array: ArrayLike, dtype: DTypeLike | None = None) -> DeviceArray:
+        """A resident copy of the array as it is now. `dtype` is for a list."""
+        return put(self, array, dtype)
+
+    def zeros(self, shape: Shape, dtype: DTypeLike = float) -> DeviceArray:
+        """A resident array. It takes memory only once a job uses it."""
+        return DeviceArray(self, checked_shape(shape), checked_dtype(dtype))
+
+    def plan(self) -> Plan:
+        """`with client.plan() as plan:` records the launches inside, for `plan.run(repeat)`."""
+        return Plan(self)

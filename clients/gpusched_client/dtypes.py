@@ -19,8 +19,7 @@ class Mismatch(Exception):
 def dtype_of(held: Type) -> DType:
     """Vectors and C arrays become trailing axes."""
     if held.kind in _LETTERS:
-        number: DType = np.dtype(f"{_LETTERS[held.kind]}{held.size}")
-        return number
+        return np.dtype(f"{_LETTERS[held.kind]}{held.size}")  # type: ignore[no-any-return]
     if held.kind == Kind.BFLOAT16:
         from ml_dtypes import bfloat16
 
@@ -65,10 +64,10 @@ def _same_number(given: DType, held: Type) -> bool:
         return False
     if held.name in ("char", "const char"):
         return given.kind in "iuS"
-    return given.kind in "iu" if held.kind == Kind.ENUM else _native(given) == dtype_of(held)
+    return given.kind in "iu" if held.kind == Kind.ENUM else native(given) == dtype_of(held)
 
 
-def _native(given: DType) -> DType:
+def native(given: DType) -> DType:
     return given if given.isnative else given.newbyteorder("=")
 
 
@@ -81,13 +80,13 @@ def laid_out(given: DType, held: Type) -> DType | None:
             return None if inner is None else np.dtype((inner, given.shape))
         parts = _components(innermost(held)) or (innermost(held), 1)
         fits = given.itemsize == held.size and _same_number(given.base, parts[0])
-        return np.dtype((_native(given.base), given.shape)) if fits else None
+        return np.dtype((native(given.base), given.shape)) if fits else None
     if held.kind == Kind.OPAQUE:
         return given if given.itemsize == held.size else None
     if given.kind == "S" and held.kind == Kind.ARRAY and innermost(held).size == 1:
         return given if given.itemsize == held.size else None
     if not given.names:
-        return _native(given) if _same_number(given, held) else None
+        return native(given) if _same_number(given, held) else None
     declared = [field.name for field in held.fields]
     if len(declared) != len(given.names):
         return None
@@ -103,17 +102,17 @@ def device_dtype(given: DType, shape: tuple[int, ...], pointee: Type) -> DType:
     if given.hasobject:
         raise Mismatch("got an array of Python objects")
     if not pointee.size:  # void, or a struct that the kernel never looks into
-        return _native(given)
+        return native(given)
     held = innermost(pointee)
     group = row = pointee.size // held.size
     if (converted := laid_out(given, held)) is None:
         number, count = _components(held) or (held, 1)
         if given.kind == "c" and count == 2 and dtype_of(number) == f"f{given.itemsize // 2}":
-            converted = _native(given)
+            converted = native(given)
         elif held.kind == Kind.OPAQUE and given == np.uint8:
             converted, group, row = given, pointee.size, held.size
         elif held.fields and _same_number(given, number):
-            converted, group, row = _native(given), group * count, count
+            converted, group, row = native(given), group * count, count
         else:
             raise Mismatch(_wrong_type(given, held))
     elif group > 1:

@@ -31,6 +31,12 @@ def as_dim3(value: Any, what: str, least: int) -> Dim3:
     return x, y, z
 
 
+def whole_number(option: str, value: Any, most: int) -> int:
+    if not hasattr(value, "__index__") or not 0 <= operator.index(value) <= most:
+        raise LaunchError(f"{option}={value!r:.40} must be a whole number from 0 to {most:,}.")
+    return operator.index(value)
+
+
 def why_not(
     info: KernelInfo, device: DeviceStatus, grid: Dim3, block: Dim3, shared: int
 ) -> str | None:

@@ -39,7 +39,7 @@ class Inbox:
         self._lock = threading.RLock()
         self._notice = threading.Condition(self._lock)
         self._leader = 0
-        self._followers = self._callers = 0
+        self._followers, self._callers = 0, set[object]()
         self._attention = threading.Event()
         threading.Thread(target=self._attend, name="gpusched-receive", daemon=True).start()
 
@@ -49,13 +49,12 @@ class Inbox:
 
     def wait(self, is_done: Callable[[], object], timeout: float | None = None) -> None:
         """Until `is_done`, the timeout or the connection's end."""
+        caller = object()
         try:
-            with self._lock:
-                self._callers += 1
+            self._callers.add(caller)
             self._wait(is_done, None if timeout is None else monotonic() + timeout, spin=True)
         finally:
-            with self._lock:
-                self._callers -= 1
+            self._callers.discard(caller)
             if self._needs_attention():
                 self.attend_soon()
 
@@ -109,14 +108,13 @@ class Inbox:
             has_message = sockets.is_readable(self._socket)
         try:
             with HeldInterrupts():
-                if has_message:
-                    self._handle(_decoder.decode(self._socket.recv()))
-                else:
-                    self._handle(None)
+                self._handle(_decoder.decode(self._socket.recv()) if has_message else None)
+                if not has_message:
+                    self._announce()  # whoever sees the socket closed takes all futures as done
                     self._socket.close()
                     self._attention.set()
             self._notify()
-            self._announce()
+            self._announce()  # callbacks may take long
         finally:
             self._notify()
         return True

@@ -1,5 +1,6 @@
 """The future that `submit` returns."""
 
+import contextlib
 import logging
 import weakref
 from collections.abc import Generator
@@ -18,11 +19,12 @@ class Job(Future[Result]):
     """A `concurrent.futures.Future` that can also be awaited."""
 
     _unread: "weakref.finalize[..., Job] | None" = None
-    id = 0
+    id = cause = 0
+    repeats = 0  # that a plan has completed so far
 
-    def __init__(self, session: "Session", names: list[str]) -> None:
+    def __init__(self, session: "Session", names: list[str], is_plan: bool = False) -> None:
         super().__init__()
-        self._session, self.names = session, names
+        self._session, self.names, self._is_plan = session, names, is_plan
 
     def result(self, timeout: float | None = None) -> Result:
         self._wait(timeout)
@@ -33,10 +35,16 @@ class Job(Future[Result]):
         return super().exception(0)
 
     def cancel(self) -> bool:
-        """Succeeds unless the job has gone to a device."""
-        if not self.done():
+        """Succeeds unless the job has gone to a device. A plan stops after the repeats under way."""
+        if not self.has_ended():
             self._session.cancel([self.id])
+        if self._is_plan or self.has_ended():
+            self._session.await_future(self, None)
         return self.cancelled()
+
+    def has_ended(self) -> bool:
+        """It is `done` a moment later."""
+        return self._session.has_ended(self.id)
 
     def __await__(self) -> Generator[Any, None, Result]:
         import asyncio  # slow to load, and then already loaded
@@ -54,6 +62,12 @@ class Job(Future[Result]):
 
     def _wait(self, timeout: float | None) -> None:
         if not self.done():
-            self._session.wait(self.done, timeout)
+            self._session.await_future(self, timeout)
         if self._unread:
             self._unread.detach()
+            self._session.note_seen(self.cause)
+
+    def await_resolution(self) -> None:
+        """Another thread may be about to resolve it."""
+        with contextlib.suppress(CancelledError):
+            super().exception()

@@ -1,6 +1,5 @@
 """A kernel with a grid, a block and options: the thing that is called."""
 
-import operator
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -10,10 +9,11 @@ from gpusched.errors import LaunchError
 from gpusched.protocol import jobs
 from gpusched_client.binding import Packed
 from gpusched_client.constants import pack_constants
+from gpusched_client.geometry import whole_number
 from gpusched_client.jobs import Job
 from gpusched_client.mapping import run_map
 from gpusched_client.results import Result
-from gpusched_client.staging import Staged
+from gpusched_client.staged import Staged
 
 if TYPE_CHECKING:
     from gpusched_client.kernel import Kernel
@@ -60,7 +60,7 @@ class Launch:
         """
         described, changes = self.described, dict[str, Any]()
         if device is not None:
-            index = _whole("device", device, len(self.kernel.client.known_devices) - 1)
+            index = whole_number("device", device, len(self.kernel.client.known_devices) - 1)
             if reason := self.kernel.why_not(index, self.grid, self.block, described.shared):
                 raise LaunchError(reason)
             changes["devices"] = (index,)
@@ -70,34 +70,32 @@ class Launch:
             merged = dict(described.constants) | pack_constants(self.kernel.info, constants)
             changes["constants"] = tuple(merged.items())
         if heap is not None:
-            changes["heap"] = _whole("heap", heap, 1 << 44)
+            changes["heap"] = whole_number("heap", heap, 1 << 44)
         if stack is not None:
-            changes["stack"] = _whole("stack", stack, _MAX_STACK_BYTES)
+            changes["stack"] = whole_number("stack", stack, _MAX_STACK_BYTES)
         if cooperative is not None:
             changes["cooperative"] = bool(cooperative)
         return Launch(self.kernel, replace(described, **changes), self._may_be_empty)
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Result:
         """Run, and wait. What the kernel writes lands in the arrays that were passed."""
-        session, binder, staged = self.session, self.kernel.binder, Staged(self)
-        self.send(self.described, binder.pack(arguments, keywords), staged, is_call=True)
-        try:
-            session.wait(lambda: staged.outcome)
-        except KeyboardInterrupt:
-            session.abandon([staged.id])
-            session.outbox.flush()
-            raise
-        result = session.result_of(staged, binder.names, write_back=True)
-        if isinstance(result, Exception):
-            raise result
-        return result
+        binder, staged = self.kernel.binder, Staged(self)
+        if (
+            self.send(self.described, binder.pack(arguments, keywords), staged, is_call=True)
+            is None
+        ):
+            return None  # type: ignore[return-value]  # as for any call that a plan records
+        return self.session.await_result(staged, binder.names)
 
     def submit(self, /, *arguments: Any, **keywords: Any) -> Job:
         """Queue a job. Ordinary arrays are taken as they are now, and never changed."""
         binder, staged = self.kernel.binder, Staged(self)
         job = staged.job = Job(self.session, binder.names)
-        if not self.send(self.described, binder.pack(arguments, keywords), staged, is_call=False):
-            self.session.outbox.send_soon()
+        if (
+            self.send(self.described, binder.pack(arguments, keywords), staged, is_call=False)
+            is None
+        ):
+            return None  # type: ignore[return-value]
         return job
 
     def map(
@@ -112,27 +110,25 @@ class Launch:
         """One job for each dict of arguments, with `fixed` sent once. Yields results in order."""
         return run_map(self, items, fixed, return_errors, progress)
 
-    def send(self, described: jobs.Launch, packed: Packed, staged: Staged, is_call: bool) -> bool:
-        """Stage a job and put it in the outbox. Says whether it has left."""
+    def send(
+        self, described: jobs.Launch, packed: Packed, staged: Staged, is_call: bool
+    ) -> bool | None:
+        """Stage a job. Says whether it has left the outbox, or None where a plan has recorded it."""
         session, (parameters, uses) = self.session, packed
         if not self._may_be_empty and 0 in described.grid:
             self._check_empty(uses)
+        if plan := session.recording.get(None):
+            plan.record(self, packed)
+            return None
         session.await_credit()
         session.stager.stage(staged, uses, is_call)
-        if not staged.streamed:
-            return session.submit(described, parameters, staged)
-        with session.stager.streaming(staged):
-            return session.submit(described, parameters, staged)
+        return session.submit(described, parameters, staged)
 
     def _check_empty(self, uses: list[Any]) -> None:
-        if all(getattr(use, "size", 1) for use in uses):
+        if all(
+            getattr(getattr(use, "array", None), "size", getattr(use, "size", 1)) for use in uses
+        ):
             raise LaunchError(
                 f"The grid of {self.kernel.name} is {self.grid}, so it would not run, and no array "
                 "is empty. Round the grid up, or use .over(n)."
             )
-
-
-def _whole(option: str, value: Any, most: int) -> int:
-    if not hasattr(value, "__index__") or not 0 <= operator.index(value) <= most:
-        raise LaunchError(f"{option}={value!r:.40} must be a whole number from 0 to {most:,}.")
-    return operator.index(value)

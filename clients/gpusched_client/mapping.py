@@ -1,7 +1,6 @@
 """`launch.map`: a window of jobs that slides over the items."""
 
 import secrets
-import sys
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
 from typing import TYPE_CHECKING, Any
@@ -10,8 +9,11 @@ from msgspec.structs import replace
 
 from gpusched.errors import ArgumentError, Error, LaunchError, OutOfMemory
 from gpusched.protocol import jobs, messages
-from gpusched_client.staging import Staged
-from gpusched_client.uses import WRITE, RaggedUse, TextureUse, Use
+from gpusched.protocol.jobs import READ, WRITE
+from gpusched_client.progress import is_wanted, progress_bar
+from gpusched_client.shared import stretch_of
+from gpusched_client.staged import Staged
+from gpusched_client.uses import RaggedUse, ResidentUse, TextureUse, Use
 
 if TYPE_CHECKING:
     from gpusched_client.launch import Launch
@@ -29,15 +31,18 @@ def run_map(
 ) -> Iterator[Any]:
     if isinstance(items, Mapping) or not isinstance(items, Iterable):
         raise ArgumentError("map takes an iterable of dicts, one for each job.")
+    if launch.session.recording.get(None):
+        raise LaunchError("A plan cannot record a map. Call the launch once for each item.")
     results = _Map(launch, fixed).results(items, return_errors)
-    if not (sys.stderr and sys.stderr.isatty() if progress is None else progress):
-        return results
-    from rich.console import Console
-    from rich.markup import escape
-    from rich.progress import track
-
     total = len(items) if isinstance(items, Sized) else None
-    return iter(track(results, escape(launch.kernel.name), total, console=Console(stderr=True)))
+    return _with_bar(results, launch.kernel.name, total) if is_wanted(progress) else results
+
+
+def _with_bar(results: Iterator[Any], title: str, total: int | None) -> Iterator[Any]:
+    with progress_bar(title, total, True) as show:
+        for done, result in enumerate(results, 1):
+            show(done)
+            yield result
 
 
 class _Map:
@@ -52,18 +57,22 @@ class _Map:
             kept = jobs.Fixed(secrets.randbits(63), self._snapshots.rows, self._snapshots.memory)
             self._described = replace(launch.described, fixed=kept)
 
-    def _fix(self, use: Use | RaggedUse | TextureUse) -> bool:
+    def _fix(self, use: Use | RaggedUse | TextureUse | ResidentUse) -> bool:
         """Take a fixed argument as it is now. Says whether it can stay on the devices."""
         stager, snapshots = self._session.stager, self._snapshots
+        if isinstance(use, ResidentUse):
+            return False
         if isinstance(use, RaggedUse):
             for piece in use.pieces:
+                stager.await_turn(piece.array, READ)
                 piece.array = None if piece.array is None else piece.array.copy()
             return False
         if isinstance(use, TextureUse):
             use = use.use
-        if use.array is None or (use.access & WRITE and stager.stretch_of(use.array, True)):
+        if use.array is None or (use.access & WRITE and stretch_of(use.array, stager.pool)):
             return False
-        use.source, use.array = stager.snapshot(snapshots, use), None
+        stager.await_turn(use.array, READ)
+        use.source, use.array = stager.snapshot(snapshots, use) * (use.access & READ), None
         if use.is_const and use.size:
             snapshots.rows += jobs.ARRAY.pack(use.at, use.size, use.source, 0)
             snapshots.memory += jobs.aligned(use.size)
@@ -76,6 +85,8 @@ class _Map:
         try:
             for staged in self._finished(items, window):
                 result = session.result_of(staged, names, write_back=False)
+                if staged.cause:
+                    session.note_seen(staged.cause)
                 if isinstance(result, Exception) and not (
                     return_errors and isinstance(result, Error)
                 ):
@@ -114,7 +125,6 @@ class _Map:
                 elif has_left:
                     session.wait(first_has_ended, 0)
                 else:
-                    session.outbox.send_soon()
                     continue
                 while window and window[0].outcome:
                     held -= window[0].size

@@ -14,6 +14,18 @@ Shape = int | tuple[int, ...] | list[int]
 _FILTERS, _ADDRESS_MODES = ("point", "linear"), ("clamp", "border", "wrap", "mirror")
 
 
+class Resident:
+    """What the packing of arguments needs to know of a `DeviceArray`."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        raise NotImplementedError
+
+
 class Const(Struct, frozen=True):
     array: Any
 
@@ -21,12 +33,12 @@ class Const(Struct, frozen=True):
 class Out(Struct, frozen=True):
     shape: tuple[int, ...]
     dtype: np.dtype[Any] | None
-    into: Array | None = None
+    into: Any = None
 
 
 class TextureArgument(Struct, frozen=True):
     array: Any
-    channels: int
+    channels: Any
     filter: Any
     address: Any
     normalized: bool
@@ -55,13 +67,16 @@ def checked_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     return known
 
 
-def const(array: ArrayLike) -> Const:
+def const(array: ArrayLike | Resident) -> Const:
     """An input only, for a kernel that leaves out `const`. It is not downloaded."""
     return Const(array)
 
 
 def out(
-    shape: Shape | None = None, dtype: DTypeLike | None = None, *, into: Array | None = None
+    shape: Shape | None = None,
+    dtype: DTypeLike | None = None,
+    *,
+    into: Array | Resident | None = None,
 ) -> Out:
     """An output that is not uploaded. It starts as zeros, and takes the parameter's type.
 
@@ -69,9 +84,9 @@ def out(
     """
     if into is None and shape is not None:
         return Out(checked_shape(shape), None if dtype is None else checked_dtype(dtype))
-    if shape is not None or dtype is not None or not isinstance(into, np.ndarray):
-        raise ArgumentError("gs.out takes either a shape, or into= a NumPy array.")
-    if not into.flags.writeable:
+    if shape is not None or dtype is not None or not isinstance(into, np.ndarray | Resident):
+        raise ArgumentError("gs.out takes either a shape, or into= a NumPy or resident array.")
+    if isinstance(into, np.ndarray) and not into.flags.writeable:
         raise ArgumentError("gs.out(into=) was given a read-only array.")
     return Out(into.shape, into.dtype, into)
 

@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable
+from queue import Empty, SimpleQueue
 from time import monotonic, sleep
 
 from gpusched.protocol import messages
@@ -22,53 +23,67 @@ class Outbox:
         self.lock = threading.RLock()
         self._socket, self._housekeeping = socket, housekeeping
         self._messages: deque[messages.Message] = deque()
-        self._latest: messages.Submit | None = None
-        self._jobs = 0
+        self._batch = messages.Submit([], [])
+        self._indices: dict[int, int] = {}  # of the batch's launches, by their identity
         self._last_sent = 0.0
-        self._has_leftovers = threading.Event()
+        self._alarms, self._is_alarm_set = SimpleQueue[None](), False
         threading.Thread(target=self._send_leftovers, name="gpusched-send", daemon=True).start()
 
-    def add(self, launch: Launch, job: Job, now: float) -> bool:
-        """With the lock held. Says whether it has left."""
-        if self._latest is not None and self._latest.launch is launch:
-            self._latest.jobs.append(job)
-        else:
-            self._latest = messages.Submit(launch, [job])
-            self._messages.append(self._latest)
-        self._jobs += 1
+    def batch_for(self, launch: Launch) -> tuple[list[Job], int]:
+        """With the lock held: the list that a job of this launch joins, and the launch's index."""
+        is_open = self._messages and self._messages[-1] is self._batch
+        if not is_open or (
+            launch.constants and id(launch) not in self._indices
+        ):  # they may be large
+            self._batch, self._indices = messages.Submit([], []), {}
+            self._messages.append(self._batch)
+        if (index := self._indices.get(id(launch))) is None:
+            index = len(self._batch.launches)
+            self._batch.launches.append(launch)
+            self._indices[id(launch)] = index
+        return self._batch.jobs, index
+
+    def flush_if_due(self, job: Job, now: float) -> bool:
         is_due = now - self._last_sent > _BATCH_SECONDS or job.memory > _URGENT_BYTES
-        if is_due or self._jobs >= _BATCH_JOBS:
+        if is_due or len(self._batch.jobs) >= _BATCH_JOBS:
             self.flush()
             return True
+        if not self._is_alarm_set:
+            self._set_alarm()
         return False
 
-    def send_soon(self) -> None:
-        if not self._has_leftovers.is_set():
-            self._has_leftovers.set()
-
     def post(self, message: messages.FromClient) -> None:
-        """It leaves with the next flush. A finaliser may call this, since it takes no lock."""
-        self._messages.append(message)
+        """It leaves in a moment, or with the next flush. A finaliser may call this."""
+        if not self._socket.closed:
+            self._messages.append(message)
+            if not self._is_alarm_set:
+                self._set_alarm()
 
     def flush(self) -> None:
         if not self._messages:
             return
         with self.lock, HeldInterrupts():
-            self._latest, self._jobs = None, 0
             while self._messages and not self._socket.closed:
-                self._socket.send(encode(self._messages.popleft()))
+                message = self._messages.popleft()
+                if type(message) is not messages.Submit or message.jobs:  # Ctrl-C can empty one
+                    self._socket.send(encode(message))
             self._last_sent = monotonic()
 
     def close(self) -> None:
         with self.lock:
             self._socket.close()
-        self._has_leftovers.set()
+        self._set_alarm()
+
+    def _set_alarm(self) -> None:
+        self._is_alarm_set = True
+        self._alarms.put(None)
 
     def _send_leftovers(self) -> None:
         while not self._socket.closed:
-            if self._has_leftovers.wait(_HOUSEKEEPING_SECONDS):
+            try:
+                self._alarms.get(timeout=_HOUSEKEEPING_SECONDS)
                 sleep(_BATCH_SECONDS)
-                self._has_leftovers.clear()
-            else:
+            except Empty:
                 self._housekeeping()
+            self._is_alarm_set = False
             self.flush()

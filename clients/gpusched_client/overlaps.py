@@ -7,8 +7,9 @@ from msgspec.structs import replace
 from numpy.lib.array_utils import byte_bounds
 
 from gpusched.errors import ArgumentError
+from gpusched.protocol.jobs import WRITE
 from gpusched_client.markers import Array
-from gpusched_client.uses import WRITE, RaggedUse, Use
+from gpusched_client.uses import RaggedUse, ResidentUse, Use
 
 _MOST_WORK = 10_000  # for NumPy's exact test, which can otherwise take exponential time
 
@@ -18,6 +19,8 @@ def merge_aliases(uses: list[Any]) -> tuple[list[Any], list[tuple[Use, Use]]]:
     seen, writes, has_views = [], False, False
     for use in uses:
         if type(use) is not Use:
+            if type(use) is ResidentUse:
+                continue
             return _merged(uses)
         if (array := use.array) is not None:
             if id(array) in seen:

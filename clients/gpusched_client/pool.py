@@ -6,7 +6,6 @@ A block returns to the pool when the last reference to it goes: a job's, or an a
 import mmap
 import os
 import threading
-from bisect import bisect
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
@@ -16,6 +15,7 @@ import numpy as np
 
 from gpusched.config import HOST_MEMORY
 from gpusched.errors import OutOfMemory
+from gpusched.gaps import Gaps
 from gpusched.protocol.jobs import OFFSET_BITS, aligned
 from gpusched.protocol.memory import address_of, create_segment
 from gpusched_client.dtypes import DType
@@ -33,33 +33,11 @@ class Segment:
         self.number, self.size, self._unshare = number, size, unshare
         self.memory = mmap.mmap(descriptor, size)
         self.address = address_of(self.memory)
-        self.gaps = [(0, size)]  # start and end, in order
+        self.gaps = Gaps(size)
         self.last_used = monotonic()
 
     def __del__(self) -> None:
         self._unshare(self.number)
-
-    @property
-    def is_unused(self) -> bool:
-        return self.gaps == [(0, self.size)]
-
-    def take(self, size: int) -> int | None:
-        for index, (start, end) in enumerate(self.gaps):
-            if end - start >= size:
-                self.gaps[index : index + 1] = [(start + size, end)] if end - start > size else []
-                return start
-        return None
-
-    def give_back(self, start: int, end: int) -> None:
-        gaps = self.gaps
-        index = bisect(gaps, (start, end))
-        if index < len(gaps) and gaps[index][0] == end:
-            end = gaps.pop(index)[1]
-        if index and gaps[index - 1][1] == start:
-            gaps[index - 1] = gaps[index - 1][0], end
-        else:
-            gaps.insert(index, (start, end))
-        self.last_used = monotonic()
 
 
 class Block:
@@ -109,10 +87,10 @@ class Pool:
         with self._lock:
             self._collect()
             for segment in self._segments:
-                if (offset := segment.take(size)) is not None:
+                if (offset := segment.gaps.take(size)) is not None:
                     return Block(segment, offset, size, self._returned)
             segment = self._grow(size)
-            return Block(segment, segment.take(size) or 0, size, self._returned)
+            return Block(segment, segment.gaps.take(size) or 0, size, self._returned)
 
     def lend(self, block: Block) -> bool:
         """Whether a result may stay in its block, which saves copying it out."""
@@ -126,11 +104,13 @@ class Pool:
         with self._lock:
             self._collect()
             stale = monotonic() - IDLE_SECONDS
-            self._segments = [s for s in self._segments if not s.is_unused or s.last_used > stale]
+            self._segments = [
+                s for s in self._segments if not s.gaps.is_unused or s.last_used > stale
+            ]
 
     def retire(self) -> None:
         """Reuse nothing that exists now. A forked child may hold results that lie in it."""
-        self._segments = [segment for segment in self._segments if segment.is_unused]
+        self._segments = [segment for segment in self._segments if segment.gaps.is_unused]
 
     def close(self) -> None:
         self._segments = []
@@ -140,12 +120,16 @@ class Pool:
     def _collect(self) -> None:
         while self._returned:
             segment, offset, size, was_lent = self._returned.popleft()
-            segment.give_back(offset, offset + size)
+            segment.gaps.give_back(offset, size)
+            segment.last_used = monotonic()
             self._lent -= size * was_lent
 
     def _grow(self, needed: int) -> Segment:
-        if sum(segment.size for segment in self._segments if segment.is_unused) > self._spare_bytes:
-            self._segments = [segment for segment in self._segments if not segment.is_unused]
+        if (
+            sum(segment.size for segment in self._segments if segment.gaps.is_unused)
+            > self._spare_bytes
+        ):
+            self._segments = [segment for segment in self._segments if not segment.gaps.is_unused]
         total = sum(segment.size for segment in self._segments)
         size = (
             -(-max(needed, min(total, _LARGEST_GROWTH) // needed * needed) // _STEP_BYTES)

@@ -7,6 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import CancelledError
+from contextvars import ContextVar
 from itertools import count, islice
 from time import monotonic
 from typing import Any, TypeVar
@@ -16,10 +17,14 @@ from gpusched.protocol import jobs, messages, side, sockets
 from gpusched.protocol.codec import encode
 from gpusched_client.inbox import Inbox
 from gpusched_client.interrupts import HeldInterrupts
+from gpusched_client.jobs import Job
 from gpusched_client.outbox import Outbox
+from gpusched_client.outputs import collect
 from gpusched_client.pool import Pool
 from gpusched_client.results import Outcome, Result
-from gpusched_client.staging import Staged, Stager, Stretch
+from gpusched_client.shared import Stretch
+from gpusched_client.staged import Staged
+from gpusched_client.staging import Stager
 
 Answer = TypeVar("Answer", bound=messages.Answer)
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
@@ -38,12 +43,13 @@ class Session:
         self.ended: str | None = None  # why
         self._is_leaving = self._is_forked = self._has_gone = False
         self._ids = count(1)
+        self.recording = ContextVar[Any]("plan")  # the plan that takes this thread's calls
         self._unfinished: dict[int, Staged] = {}
         self._bytes = self._futures = 0
         self._resolved: deque[Staged] = deque()  # whose futures have yet to hear of it
         self._answers: dict[int, messages.Answer | None] = {}
         pool = Pool(self._share, self._unshare, 2 * welcome.max_bytes)
-        self.stager = Stager(pool, self._await_access)
+        self.stager = Stager(pool, self._await_turn)
         receiver = sockets.connect(address, welcome.token)
         self.outbox = Outbox(sockets.connect(address, welcome.token + sockets.SENDER), pool.trim)
         # The daemon can answer on this socket only once it has heard from it.
@@ -96,29 +102,69 @@ class Session:
         jobs = len(self._unfinished)
         return jobs < self._max_jobs and (self._bytes <= self._max_bytes or jobs < self.least_jobs)
 
-    def submit(self, launch: jobs.Launch, parameters: bytearray, staged: Staged) -> bool:
+    def submit(self, launch: jobs.Launch, parameters: Any, staged: Staged) -> bool:
         """Says whether it has left the outbox."""
-        unfinished, outbox = self._unfinished, self.outbox
+        if not staged.streamed:
+            return self._enter(launch, parameters, staged)
+        with self.stager.streaming(staged):
+            self._enter(launch, parameters, staged)
+            self.outbox.flush()
+        return True
+
+    def _enter(self, launch: jobs.Launch, parameters: Any, staged: Staged) -> bool:
+        unfinished, outbox, future = self._unfinished, self.outbox, staged.job
         while True:
             with outbox.lock:
                 if self.ended:
                     raise Unavailable(self.ended)
                 if len(unfinished) < self._max_jobs:
                     staged.id = number = next(self._ids)
-                    if staged.stretches:
-                        self._order(staged)
-                    job = jobs.Job(number, parameters, staged.rows, staged.memory, staged.extras)  # type: ignore[arg-type]
+                    batch, index = outbox.batch_for(launch)
+                    arrays = staged.rows, staged.memory, staged.resident, staged.extras
+                    job = jobs.Job(number, index, parameters, *arrays)
+                    # Python runs signal handlers only at calls and loops, so Ctrl-C cannot part these.
                     unfinished[number] = staged
                     self._bytes += staged.size
-                    if staged.job is not None:
-                        staged.job.id = number
+                    if future is not None:
+                        future.id = number
                         self._futures += 1
-                    has_left = outbox.add(launch, job, staged.submitted)
-                    break
+                    batch.append(job)
+                    if future is not None:
+                        self._inbox.attend_soon()
+                    return outbox.flush_if_due(job, staged.submitted)
             self.await_credit()
-        if staged.job is not None:
-            self._inbox.attend_soon()
-        return has_left
+
+    def new_number(self) -> int:
+        return next(self._ids)
+
+    def release_array(self, number: int) -> None:
+        self.outbox.post(messages.ReleaseArray(number))
+
+    def has_ended(self, number: int) -> bool:
+        return number not in self._unfinished
+
+    def await_future(self, job: Job, timeout: float | None) -> None:
+        self.wait(job.has_ended, timeout)
+        if job.has_ended():
+            self._announce()
+            job.await_resolution()
+
+    def await_result(self, staged: Staged, names: list[str]) -> Result:
+        """For a job with no future. Its outputs land in the arrays that were passed."""
+        try:
+            self.wait(lambda: staged.outcome)
+        except KeyboardInterrupt:
+            self.abandon([staged.id])
+            raise
+        result = self.result_of(staged, names, write_back=True)
+        if isinstance(result, Exception):
+            self.note_seen(staged.cause)
+            raise result
+        return result
+
+    def note_seen(self, cause: int) -> None:
+        if cause:
+            self.outbox.post(messages.FailureSeen(cause))
 
     def cancel(self, numbers: list[int]) -> None:
         with contextlib.suppress(Unavailable):
@@ -132,24 +178,15 @@ class Session:
     def result_of(self, staged: Staged, names: list[str], write_back: bool) -> Result | Exception:
         outcome = staged.outcome
         if type(outcome) is Outcome:
-            return Result(self.stager.collect(staged, write_back), names, outcome, staged.submitted)
+            arrays = collect(staged, self.stager.pool, write_back)
+            return Result(arrays, names, outcome, staged.submitted)
         return outcome if isinstance(outcome, Exception) else Unavailable(self.ended)
 
-    def _order(self, staged: Staged) -> None:
-        after: set[int] = set()
-        for owner, start, end, writes in staged.stretches:
-            after |= owner.conflicts(start, end, writes, self._unfinished)
-        for owner, start, end, writes in staged.stretches:
-            owner.record(start, end, writes, staged.id, self._unfinished)
-        if after:
-            staged.more().after = sorted(after)
-
-    def _await_access(self, stretch: Stretch) -> None:
-        owner, start, end, writes = stretch
-        with self.outbox.lock:
-            earlier = owner.conflicts(start, end, writes, self._unfinished)
-        for number in earlier:
-            self.wait(lambda: number not in self._unfinished)  # noqa: B023
+    def _await_turn(self, stretch: Stretch, access: int) -> None:
+        staged = Staged(stretch.owner)
+        staged.more().stretches.append((stretch.owner.number, stretch.start, stretch.end, access))
+        self.submit(jobs.Launch(jobs.TRANSFER), b"", staged)
+        self.await_result(staged, [])
 
     def _handle(self, message: messages.ToClient | None) -> None:
         if isinstance(message, messages.Finished):
@@ -158,12 +195,16 @@ class Session:
                 self._settle(islice(numbers, timed_together), Outcome(message, seconds, now))
         elif isinstance(message, messages.Failed):
             for number in message.jobs:
+                if staged := self._unfinished.get(number):
+                    staged.cause = message.cause
                 self._settle([number], rebuilt(message.problem.kind, message.problem.message))
+        elif isinstance(message, messages.Progressed):
+            self._unfinished[message.job].job.repeats = message.repeats
         elif message is None:
             self._end("The client is closed." if self._is_leaving else "The daemon has stopped.")
         elif message.request in self._answers:
             self._answers[message.request] = message
-        elif isinstance(message, messages.Compiled):  # its asker was interrupted
+        elif isinstance(message, messages.Compiled | messages.Planned):  # its asker was interrupted
             self.outbox.post(messages.ReleaseKernel(message.kernel))
         elif isinstance(message, messages.Refused) and not message.request:
             self.ended = f"The daemon refused a message. {message.problem.message}"
@@ -187,6 +228,8 @@ class Session:
             while True:
                 staged = self._resolved.popleft()
                 job, staged.job = staged.job, None
+                if staged.cause:
+                    job.cause = staged.cause
                 try:
                     result = self.result_of(staged, job.names, write_back=False)
                 except MemoryError as error:

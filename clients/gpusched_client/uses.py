@@ -1,17 +1,19 @@
 """What a job does with each array that it is given, decided by the parameter that takes it."""
 
+from itertools import accumulate
 from math import prod
 from typing import Any
 
 import numpy as np
 from msgspec import Struct
 
+from gpusched.protocol.jobs import READ, WRITE, Texture
 from gpusched.protocol.kernels import Kind, Type
 from gpusched_client.dtypes import DType, Mismatch, device_dtype, dtype_of, innermost
-from gpusched_client.markers import Array, Const, Out, TextureArgument
+from gpusched_client.markers import Array, Const, Out, Resident, TextureArgument
 from gpusched_client.values import Putter, as_array, from_list, putter_for, shown
 
-READ, WRITE = 1, 2
+_PIECE_ALIGNMENT = 32
 _UNKNOWN = Type(Kind.VOID, "void", 0)
 _TEXEL_TYPES = ("u1", "u2", "u4", "i1", "i2", "i4", "f2", "f4")
 
@@ -27,6 +29,14 @@ class Use(Struct, gc=False):
     is_users: bool = True  # not made from a list, so that a call writes back to it
     is_const: bool = False  # the kernel declares that it only reads it
     source: int = 0  # where `map` has already staged it
+    is_exact: bool = False  # no padding may travel with it
+
+
+class ResidentUse(Struct, gc=False):
+    key: str
+    at: int
+    access: int
+    array: Any  # a DeviceArray
 
 
 class RaggedUse(Struct):
@@ -37,10 +47,22 @@ class RaggedUse(Struct):
     access: int
     pieces: list[Use]
 
+    def offsets(self) -> list[int]:
+        """Where each piece starts in their one block, and where the last ends."""
+        sizes = (-(-piece.size // _PIECE_ALIGNMENT) * _PIECE_ALIGNMENT for piece in self.pieces)
+        return list(accumulate(sizes, initial=0))
+
 
 class TextureUse(Struct):
     use: Use
     settings: TextureArgument
+
+    def described(self, place: int) -> Texture:
+        use, given = self.use, self.settings
+        x, y, z = (*reversed(use.shape[: len(use.shape) - (given.channels > 1)]), 0, 0)[:3]
+        element: Any = use.dtype.str[1:]
+        reading = given.filter, given.address, given.normalized, given.as_float
+        return Texture(use.at, place, (x, y, z), element, given.channels, *reading)
 
 
 def pointer_putter(held: Type, path: str) -> Putter:
@@ -60,10 +82,18 @@ def pointer_putter(held: Type, path: str) -> Putter:
             uses.append(
                 Use(path, at, access, value, value.shape, plain, value.nbytes, True, is_const)
             )
+        elif isinstance(value, Resident):
+            if value.dtype is not plain:
+                _check_resident(value, pointee)
+            uses.append(ResidentUse(path, at, access, value))
         elif kind is Out:
             if is_const:
                 raise Mismatch("is const, so the kernel cannot write to a gs.out")
-            uses.append(_output(value, pointee, element, path, at))
+            if value.into is not None and isinstance(value.into, Resident):
+                _check_resident(value.into, pointee)
+                uses.append(ResidentUse(path, at, WRITE, value.into))
+            else:
+                uses.append(_output(value, pointee, element, path, at))
         elif kind is Const:
             put(value.array, block, at, uses)
             if value.array is not None:
@@ -78,6 +108,14 @@ def pointer_putter(held: Type, path: str) -> Putter:
             )
 
     return put
+
+
+def _check_resident(array: Resident, pointee: Type) -> None:
+    if (needed := device_dtype(array.dtype, array.shape, pointee)) != array.dtype:
+        raise Mismatch(
+            f"got a resident array of {array.dtype.itemsize}-byte records, where it needs "
+            f"{needed.itemsize}-byte ones. Convert them before client.put: .astype(np.dtype({needed}))"
+        )
 
 
 def _output(out: Out, pointee: Type, element: DType | None, path: str, at: int) -> Use:
@@ -108,7 +146,7 @@ def _ragged_putter(pointer: Type, path: str) -> Putter:
             try:
                 put_piece(piece, block, at, pieces)
                 if len(pieces) <= index or not isinstance(pieces[-1], Use):
-                    raise Mismatch("is no array")
+                    raise Mismatch("is no array on the host")
             except Mismatch as mismatch:
                 raise Mismatch(f"has an item {index} that {mismatch}") from None
         uses.append(RaggedUse(path, at, access, pieces))
@@ -150,7 +188,7 @@ def parameter_putter(held: Type, key: str) -> Putter:
 
     def put_either(value: Any, block: bytearray, at: int, uses: list[Any]) -> None:
         """In a binary without a signature, eight bytes may be a pointer."""
-        is_array = value is None or isinstance(value, np.ndarray | Const | Out)
+        is_array = value is None or isinstance(value, np.ndarray | Const | Out | Resident)
         (put_array if is_array else put_value)(value, block, at, uses)
 
     return put_either

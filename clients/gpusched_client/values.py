@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpusched.protocol.kernels import Kind, Type
-from gpusched_client.dtypes import Mismatch, device_dtype, dtype_of, innermost, laid_out
+from gpusched_client.dtypes import DType, Mismatch, device_dtype, dtype_of, innermost, laid_out
 from gpusched_client.markers import Array
 
 # Writes a value at an offset of a block. It adds the arrays that it meets to the list.
@@ -80,7 +80,7 @@ def _real(held: Type) -> Putter:
             if is_complex:
                 pack(block, at, value.real, value.imag)
             elif held.kind == Kind.BFLOAT16:
-                block[at : at + 2] = _from_numbers(value, held).tobytes()
+                block[at : at + 2] = from_numbers(value, dtype_of(held)).tobytes()
             else:
                 pack(block, at, value)
         except (OverflowError, struct.error):
@@ -212,15 +212,14 @@ def from_list(values: Any, pointee: Type) -> Array:
     if not held.size or held.kind == Kind.OPAQUE:
         raise Mismatch("got a list, whose type it cannot tell. Pass a NumPy array")
     if held.kind != Kind.STRUCT:
-        return _from_numbers(values, held)
+        return from_numbers(values, dtype_of(held).base)
     block, put = bytearray(held.size * len(values)), stored_putter(held)
     for index, value in enumerate(values):
         put(value, block, index * held.size, [])
     return np.frombuffer(block, dtype_of(held))
 
 
-def _from_numbers(values: Any, held: Type) -> Array:
-    dtype = dtype_of(held).base
+def from_numbers(values: Any, dtype: DType) -> Array:
     try:
         with np.errstate(all="ignore"):
             given = np.asarray(values)

@@ -23,7 +23,7 @@ class Client(Peer):
     def __init__(self, daemon: "Daemon", user: int, disconnect: Callable[[], None]) -> None:
         super().__init__(daemon.loop)
         self._daemon, self.user, self.disconnect = daemon, user, disconnect
-        self.id = next(daemon.ids)
+        self.id = next(daemon.state.ids)
         self.segments: set[int] = set()
         self._compiles = 0
         daemon.clients[self.id] = self
@@ -87,7 +87,7 @@ class Client(Peer):
         elif not outcome.binaries:
             self._refuse(request, CompileError("\n".join(dict.fromkeys(outcome.errors.values()))))
         else:
-            kernel = next(self._daemon.ids)
+            kernel = next(self._daemon.state.ids)
             self._daemon.tell(events.KernelBuilt(self.id, kernel, outcome.binaries))
             infos = {target: binary.info for target, binary in outcome.binaries.items()}
             self.send(messages.Compiled(request, kernel, infos, outcome.errors))

@@ -124,7 +124,11 @@ class Connection:
                 segments.remove(segment)
             case messages.Fetch(segment), Context() as context:
                 found = segments.fetch(segment, context.user, context)
-                self._send(found.shared, found.descriptor)
+                self._send(found.shared, *found.descriptors)
+            case messages.Keep() as slab, Context() as context if descriptors:
+                found = segments.fetch(slab.segment, context.user, context)
+                segments.fill(found, descriptors[0], slab.size, slab.on_host)
+                self._send(found.shared, *found.descriptors)
             case _:
                 raise ProtocolError(f"{type(request).__name__} is not expected here.")
 

@@ -1,11 +1,17 @@
-"""The memory that clients have shared, and the cap on how much of it is pinned."""
+"""Descriptors of shared memory, and the cap on how much of it is pinned.
+
+Clients bring segments. Contexts bring the slabs of resident arrays, which live for as long as
+their descriptor is open here.
+"""
 
 import os
 from dataclasses import dataclass, field
+from itertools import count
 
 from gpusched.daemon.loop import Peer
 from gpusched.errors import Denied, ProtocolError
 from gpusched.protocol import memory
+from gpusched.protocol.jobs import OFFSET_BITS
 from gpusched.protocol.messages import Shared, Unshare
 
 MAX_SEGMENTS = 1024  # of one client; each costs the daemon a descriptor
@@ -13,9 +19,9 @@ MAX_SEGMENTS = 1024  # of one client; each costs the daemon a descriptor
 
 @dataclass
 class Segment:
-    descriptor: int
     user: int
     shared: Shared
+    descriptors: list[int] = field(default_factory=list)  # one, once it has been made
     mapped_by: set[bytes] = field(default_factory=set)  # contexts' tokens
 
 
@@ -23,29 +29,39 @@ class Segments:
     def __init__(self, pinned_cap: int, peers: dict[bytes, Peer]) -> None:
         self._pinned_room, self._peers = pinned_cap, peers
         self._segments: dict[int, Segment] = {}
-        self._latest = 0
+        numbers = (number % (1 << 64 - OFFSET_BITS) for number in count())  # they must fit a place
+        self._unused = (number for number in numbers if number and number not in self._segments)
 
     def add(self, descriptor: int, size: int, user: int, held: int) -> Shared:
         if not memory.is_segment(descriptor, size):
             raise ProtocolError("Shared memory must be a sealed memfd of the stated size.")
         if held >= MAX_SEGMENTS:
             raise Denied(f"A client may share {MAX_SEGMENTS} segments of memory at a time.")
-        self._latest += 1
-        shared = Shared(self._latest, size, pinned=size <= self._pinned_room)
-        self._segments[shared.segment] = Segment(os.dup(descriptor), user, shared)
-        self._pinned_room -= size * shared.pinned
-        return shared
+        segment = self.expect(next(self._unused), user)
+        self.fill(segment, descriptor, size, on_host=True)
+        return segment.shared
 
-    def fetch(self, segment: int, user: int | None, context: Peer) -> Segment:
-        found = self._segments.get(segment)
+    def expect(self, number: int, user: int) -> Segment:
+        return self._segments.setdefault(number, Segment(user, Shared(number, 0, False)))
+
+    def fill(self, segment: Segment, descriptor: int, size: int, on_host: bool) -> None:
+        """Where two contexts made the same slab, the first one's counts."""
+        if not segment.descriptors:
+            segment.descriptors.append(os.dup(descriptor))
+            segment.shared.size, segment.shared.pinned = size, on_host and size <= self._pinned_room
+            self._pinned_room -= size * segment.shared.pinned
+
+    def fetch(self, number: int, user: int | None, context: Peer) -> Segment:
+        found = self._segments.get(number)
         if found is None or found.user != user:
             raise Denied("The job names shared memory that is not its user's.")
         found.mapped_by = (found.mapped_by & self._peers.keys()) | {context.token}
         return found
 
-    def remove(self, segment: int) -> None:
-        found = self._segments.pop(segment)
-        os.close(found.descriptor)
+    def remove(self, number: int) -> None:
+        found = self._segments.pop(number)
+        for descriptor in found.descriptors:
+            os.close(descriptor)
         self._pinned_room += found.shared.size * found.shared.pinned
         for token in found.mapped_by & self._peers.keys():
-            self._peers[token].send(Unshare(segment))
+            self._peers[token].send(Unshare(number))

@@ -4,7 +4,6 @@ import os
 import resource
 import signal
 import socket
-from itertools import count
 from time import monotonic
 
 from gpusched.config import Config
@@ -17,7 +16,7 @@ from gpusched.daemon.workers import Fleet
 from gpusched.errors import Unavailable
 from gpusched.protocol import side
 from gpusched.scheduler import events, machine
-from gpusched.scheduler.state import State
+from gpusched.scheduler.state import State, Store
 
 _TICK_SECONDS = 0.005
 
@@ -28,8 +27,7 @@ class Daemon:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         self.config = config
         self.address = config.address or _default_address()
-        self.state = State(config.max_queued_jobs)
-        self.ids = count(1)
+        self.state = State(config.max_queued_jobs, Store(config.spill_memory_mib << 20))
         self.clients: dict[int, Client] = {}
         self.loop = Loop(max_unread=2 * config.max_queued_jobs + 10_000)
         self.segments = Segments(config.pinned_memory_mib << 20, self.loop.peers)
@@ -50,6 +48,10 @@ class Daemon:
                     self.fleet.open_context(action)
                 case events.CloseContext():
                     self.fleet.close_context(action)
+                case events.OpenSlab():
+                    self.segments.expect(action.slab, action.user)
+                case events.CloseSlab():
+                    self.segments.remove(action.slab)
 
     def stop(self) -> None:
         self._running = False

@@ -65,7 +65,11 @@ class Worker(Child):
             if self.status.state == "starting":
                 self._fail(message.reason)
             elif context.id is not None:
-                self.fleet.tell(events.ContextLost(context.id, message.faulted, message.reason))
+                self.fleet.tell(
+                    events.ContextLost(
+                        context.id, message.faulted, message.reason, message.progress
+                    )
+                )
                 if self.fleet.config.spare_context and not self.spare:
                     self.start_spare()
 
@@ -95,8 +99,9 @@ class Worker(Child):
             info.target,
             info.limits,
         )
+        peers = info.peers if self.fleet.config.peer_copies else ()
         log.info("Device %d is ready: %s %s", self.index, info.name, info.uuid)
-        self.fleet.tell(events.WorkerReady(self.index, info.target, memory))
+        self.fleet.tell(events.WorkerReady(self.index, info.target, memory, info.uuid, peers))
         self.fleet.on_settled(info.visible_cards)
 
     def on_exit(self, how: str) -> None:

@@ -30,6 +30,7 @@ class DeviceInfo(Struct, frozen=True):
     memory: int
     free_memory: int
     limits: Limits
+    peers: tuple[str, ...] = ()  # the UUIDs of the devices whose memory it can read, with its own
     visible_cards: int = 0  # how many the process that opened this one could see
 
 

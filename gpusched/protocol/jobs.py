@@ -17,7 +17,17 @@ SMALL_BYTES = 64 << 10  # neighbouring arrays up to this size share one copy
 # One array of a job: where its pointer goes in the parameter block, its size in bytes, the place
 # to upload it from (0: it starts as zeros) and the place to download it to (0: it is only read).
 ARRAY = struct.Struct("<4Q")
-ABANDONED = -1  # in a progress word: the client gave up staging
+ABANDONED = -1  # in a count of staged bytes: the client gave up
+
+READ, WRITE = 1, 2  # an access is either or both
+
+# In place of a kernel: the job copies its one ARRAY to or from its one resident array, at the
+# offset that stands where a pointer's would. With neither, it only waits for its turn.
+TRANSFER = 0
+
+# A run's progress is how many of its jobs have begun, and one more once all have ended. This value
+# says that any of them may be running.
+ALL_LAUNCHED = 0xFFFF_FFFF
 
 
 def aligned(size: int) -> int:
@@ -48,16 +58,17 @@ class Extras(Struct, array_like=True):
     tables: list[tuple[Count, bytes]] = []  # an array is passed as pointers to these int64 offsets
     textures: list[Texture] = []
     arriving: list[tuple[Count, Count]] = []  # an array, and the place of its count of staged bytes
-    after: list[int] = []  # the client's jobs that must end first
-    writes_in_place: bool = False  # into memory that the user holds
-    reads_what_it_writes: bool = False  # so that it cannot safely run twice
+    stretches: list[tuple[int, Count, Count, int]] = []  # of client.empty: id, start, end, access
+    repeat: Count = 1  # for a plan
 
 
 class Job(Struct, array_like=True, gc=False):
     id: int
+    launch: Count  # among those of its message
     parameters: Annotated[bytes, Meta(max_length=32 << 10)]
     arrays: bytes  # rows of ARRAY
     memory: Count  # on the device
+    resident: tuple[tuple[Count, int, int], ...] = ()  # its pointer's offset, its id, the access
     extras: Extras | None = None
 
 
@@ -70,11 +81,11 @@ class Fixed(Struct, frozen=True, array_like=True):
 
 
 class Launch(Struct, frozen=True, array_like=True):
-    """What jobs that travel together have in common."""
+    """What many jobs have in common."""
 
-    kernel: int
-    grid: Dim3
-    block: Dim3
+    kernel: int  # or a plan, or TRANSFER
+    grid: Dim3 = (1, 1, 1)
+    block: Dim3 = (1, 1, 1)
     shared: Count = 0
     devices: tuple[int, ...] | None = None  # those that may run it; None is all
     constants: tuple[tuple[str, bytes], ...] = ()  # by the variable's name
@@ -83,6 +94,16 @@ class Launch(Struct, frozen=True, array_like=True):
     cooperative: bool = False
     fixed: Fixed | None = None
     name: str = ""
+
+
+class Home(Struct, frozen=True, array_like=True):
+    """Where one copy of a resident array lies. A slab is made by the first context to need it."""
+
+    slab: int
+    slab_size: int
+    on_host: bool
+    offset: int
+    size: int
 
 
 class Measured(Struct, frozen=True, array_like=True):

@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from gpusched.protocol.devices import DeviceInfo, DeviceStatus
-from gpusched.protocol.jobs import Count, Job, Launch, Measured
+from gpusched.protocol.jobs import Count, Home, Job, Launch, Measured
 from gpusched.protocol.kernels import Binary, Inspection, KernelInfo, Source
 
 VERSION = 1
@@ -49,7 +49,17 @@ class Fetch(Message):
     segment: int
 
 
+class Keep(Message):
+    """Comes with a new slab, which the daemon holds so that it outlives the context."""
+
+    segment: int
+    size: Count
+    on_host: bool
+
+
 class Shared(Message):
+    """Answers Fetch and Keep with the descriptor, where there is one yet."""
+
     segment: int
     size: int
     pinned: bool
@@ -64,7 +74,7 @@ class Refused(Message):
     problem: Problem
 
 
-SideRequest = Hello | Share | Fetch | Unshare
+SideRequest = Hello | Share | Fetch | Keep | Unshare
 SideAnswer = Welcome | Shared | Refused
 
 
@@ -104,8 +114,36 @@ class Inspected(Message):
 
 
 class Submit(Message):
-    launch: Launch
+    launches: list[Launch]
     jobs: Jobs
+
+
+class CreateArray(Message):
+    """A resident array of zeros."""
+
+    array: int
+    size: Count
+
+
+class ReleaseArray(Message):
+    array: int  # resident, or from client.empty
+
+
+class DefinePlan(Message):
+    request: int
+    launches: list[Launch]
+    steps: list[Job]
+
+
+class Planned(Message):
+    request: int
+    kernel: int
+
+
+class FailureSeen(Message):
+    """The user has been told, so later jobs may use what the failed one left untouched."""
+
+    cause: int
 
 
 class Cancel(Message):
@@ -134,11 +172,19 @@ class Finished(Message):
 class Failed(Message):
     jobs: list[int]
     problem: Problem
+    cause: int = 0  # for FailureSeen, where the failure holds arrays up
 
 
-FromClient = Submit | Cancel | ListDevices | Compile | Inspect | ReleaseKernel | ReleaseFixed
-Answer = Devices | Compiled | Inspected | Acknowledged | Refused
-ToClient = Finished | Failed | Answer
+class Progressed(Message):
+    job: int
+    repeats: int
+
+
+Release = ReleaseKernel | ReleaseFixed | ReleaseArray
+ForScheduler = Submit | Cancel | CreateArray | DefinePlan | FailureSeen | Release
+FromClient = ForScheduler | ListDevices | Compile | Inspect
+Answer = Devices | Compiled | Inspected | Planned | Acknowledged | Refused
+ToClient = Finished | Failed | Progressed | Answer
 
 
 # Between the scheduler and its processes.
@@ -160,6 +206,7 @@ class ContextExited(Message):
     token: bytes
     faulted: bool  # a kernel did it
     reason: str
+    progress: dict[int, int]  # of its latest runs
 
 
 class Load(Message):
@@ -167,16 +214,36 @@ class Load(Message):
     binary: Binary
 
 
+class LoadPlan(Message):
+    kernel: int
+    launches: list[Launch]
+    steps: list[Job]
+
+
 class Run(Message):
     run: int
-    launch: Launch
-    jobs: Jobs
+    launches: list[Launch]
+    jobs: list[Job]
+    homes: dict[int, Home]  # by the resident array's id
+    after: list[int]  # runs in the same context whose work on those arrays comes first
+    repeat: int = 1
+
+
+class Move(Message):
+    """A run that copies a resident array, or fills it with zeros."""
+
+    run: int
+    source: Home | None
+    target: Home
 
 
 class Ran(Message):
+    """With neither timings nor a problem, it did not run, because one that it came after failed."""
+
     run: int
     measured: Measured | None
     problem: Problem | None = None
+    had_effects: bool = False  # before the problem, on resident arrays
 
 
 class Build(Message):
@@ -192,6 +259,6 @@ class Built(Message):
 FromWorker = Ready | ContextExited
 ToWorker = StartContext | StopContext
 FromContext = Ready | Ran
-ToContext = Run | Load | ReleaseKernel | ReleaseFixed | Unshare
+ToContext = Run | Move | Load | LoadPlan | ReleaseKernel | ReleaseFixed | Unshare
 FromCompiler = Ready | Built | Inspected | Refused
 ToCompiler = Build | Inspect

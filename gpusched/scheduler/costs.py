@@ -2,7 +2,7 @@
 
 from math import prod
 
-from gpusched.protocol.jobs import Launch, Measured
+from gpusched.protocol.jobs import Launch
 
 _LEAST_SECONDS = 10e-6  # what a job costs the host, however little the device does
 _NEW_SAMPLE_WEIGHT = 0.3
@@ -23,9 +23,7 @@ class Speeds:
             return self.seconds.get(worker)
         return 0.99 * self.seconds[self.fastest]
 
-    def learn(self, worker: int, measured: Measured, jobs: int) -> None:
-        kernel = sum(count * seconds for count, seconds in measured.kernels) / jobs
-        copies = measured.upload + measured.download
+    def learn(self, worker: int, kernel: float, copies: float) -> None:
         sample = max(kernel + copies, _LEAST_SECONDS)
         if old := self.seconds.get(worker):
             self.rate -= 1 / old

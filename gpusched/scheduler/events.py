@@ -10,6 +10,8 @@ class WorkerReady(Struct):
     worker: int
     target: str
     memory: int
+    uuid: str = ""
+    peers: tuple[str, ...] = ()
 
 
 class WorkerLost(Struct):
@@ -34,7 +36,7 @@ class KernelBuilt(Struct):
 
 class ClientSent(Struct):
     client: int
-    message: messages.Submit | messages.Cancel | messages.ReleaseKernel | messages.ReleaseFixed
+    message: messages.ForScheduler
 
 
 class RunEnded(Struct):
@@ -46,6 +48,7 @@ class ContextLost(Struct):
     context: int
     faulted: bool
     reason: str
+    progress: dict[int, int] | None = None  # by run, where it is known
 
 
 class Tick(Struct):
@@ -74,6 +77,17 @@ class CloseContext(Struct):
     context: int
 
 
+class OpenSlab(Struct):
+    """This user's contexts may now make it and map it."""
+
+    slab: int
+    user: int
+
+
+class CloseSlab(Struct):
+    slab: int
+
+
 Event = (
     WorkerReady
     | WorkerLost
@@ -85,4 +99,4 @@ Event = (
     | ContextLost
     | Tick
 )
-Action = ToClient | ToContext | OpenContext | CloseContext
+Action = ToClient | ToContext | OpenContext | CloseContext | OpenSlab | CloseSlab

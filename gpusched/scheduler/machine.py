@@ -1,44 +1,58 @@
 """The scheduler's one entry point: an event in, actions out."""
 
 from gpusched.protocol import messages
+from gpusched.protocol.jobs import TRANSFER
 from gpusched.protocol.messages import Problem
-from gpusched.scheduler import contexts, events, jobs, runs
-from gpusched.scheduler.state import Client, Kernel, Stage, State, Worker
+from gpusched.scheduler import admission, blame, contexts, endings, events, results, storage
+from gpusched.scheduler.dispatch import dispatch
+from gpusched.scheduler.state import RUNNING, Client, Kernel, State, Worker
 
 
 def step(state: State, event: events.Event, now: float) -> list[events.Action]:
     state.now = now
     match event:
         case events.ClientSent():
-            _on_message(state, state.clients[event.client], event)
-        case events.RunEnded():
-            runs.on_ended(state, event)
+            _on_message(state, state.clients[event.client], event.message)
+        case events.RunEnded() if context := state.contexts.get(event.context):
+            results.on_ran(state, context, event.message)
         case events.ContextLost():
-            contexts.on_lost(state, event)
+            blame.on_lost(state, event)
         case events.KernelBuilt():
-            name = next(iter(event.binaries.values())).info.name
-            state.clients[event.client].kernels[event.kernel] = Kernel(name, event.binaries)
+            admission.add_kernel(state.clients[event.client], event.kernel, event.binaries)
         case events.ClientJoined():
-            state.clients[event.client] = Client(event.client, event.user)
+            transfer = Kernel("A resident array's copy", None, runs_alone=True)
+            state.clients[event.client] = Client(
+                event.client, event.user, kernels={TRANSFER: transfer}
+            )
         case events.ClientLeft():
             _on_client_left(state, state.clients.pop(event.client))
         case events.WorkerReady():
-            worker = state.workers[event.worker] = Worker(event.worker, event.target, event.memory)
-            state.review(worker)
-        case events.WorkerLost():
-            _on_worker_lost(state, event)
-    runs.dispatch(state)
+            _on_worker_ready(state, event)
+        case events.WorkerLost() if worker := state.workers.get(event.worker):
+            _on_worker_lost(state, worker, event.returning)
+    dispatch(state)
     actions, state.actions = state.actions, []
     return actions
 
 
-def _on_message(state: State, client: Client, event: events.ClientSent) -> None:
-    match message := event.message:
+def _on_message(state: State, client: Client, message: messages.ForScheduler) -> None:
+    match message:
         case messages.Submit():
-            jobs.admit(state, client, message)
+            admission.admit(state, client, message)
+        case messages.CreateArray() if message.array not in client.arrays:
+            client.arrays[message.array] = storage.new_array(client, message.array, message.size)
+        case messages.ReleaseArray():
+            client.stretches.pop(message.array, None)
+            if array := client.arrays.pop(message.array, None):
+                storage.let_go(state, array)
+        case messages.DefinePlan():
+            answer = admission.add_plan(state, client, message)
+            state.actions.append(events.ToClient(client.id, answer))
         case messages.Cancel():
-            jobs.cancel(state, client, message.jobs)
+            endings.cancel(state, client, message.jobs)
             state.actions.append(events.ToClient(client.id, messages.Acknowledged(message.request)))
+        case messages.FailureSeen() if failure := client.failures.get(message.cause):
+            failure.is_seen = True
         case messages.ReleaseKernel():
             # A client holds a kernel while it has jobs, so only a faulty one is ignored here.
             if not any(task.launch.kernel == message.kernel for task in client.tasks.values()):
@@ -59,9 +73,13 @@ def _release_kernel(state: State, client: Client, kernel: int) -> None:
 
 def _on_client_left(state: State, client: Client) -> None:
     client.present = False
-    jobs.cancel(state, client, list(client.tasks))
-    for kernel in list(client.kernels):
+    endings.cancel(state, client, list(client.tasks))
+    for kernel in list(reversed(client.kernels)):
         _release_kernel(state, client, kernel)
+    for array in client.arrays.values():
+        storage.let_go(state, array)
+    for store in (state.host, *state.workers.values()):
+        storage.close_empty_slabs(state, store, client)
     user_stays = any(other.user == client.user for other in state.clients.values())
     for context in state.contexts.values():
         if context.user == client.user:
@@ -70,18 +88,27 @@ def _on_client_left(state: State, client: Client) -> None:
             (contexts.close_if_abandoned if user_stays else contexts.close)(state, context)
 
 
-def _on_worker_lost(state: State, event: events.WorkerLost) -> None:
-    if not (worker := state.workers.get(event.worker)):
-        return
+def _on_worker_ready(state: State, event: events.WorkerReady) -> None:
+    """One that returns keeps its ledger, since its resident arrays have outlived it."""
+    new = Worker(
+        event.memory, id=event.worker, target=event.target, uuid=event.uuid, peers={*event.peers}
+    )
+    worker = state.workers.setdefault(event.worker, new)
+    worker.up = True
+    state.review(worker)
+
+
+def _on_worker_lost(state: State, worker: Worker, is_returning: bool) -> None:
     worker.up = False
     for context in list(worker.contexts.values()):
-        contexts.on_lost(state, events.ContextLost(context.id, False, "its worker died."))
+        blame.on_lost(state, events.ContextLost(context.id, False, "its worker died."))
     state.review(worker)
-    if event.returning:
+    if is_returning:
         return
     del state.workers[worker.id]
+    for copy in list(worker.copies):
+        storage.drop(state, copy)
     for client in state.clients.values():
         for task in list(client.tasks.values()):
-            waiting = task.stage in (Stage.QUEUED, Stage.BLOCKED)
-            if waiting and (error := jobs.why_unplaceable(state, client, task)):
-                jobs.fail(state, client, [task], Problem.of(error))
+            if task.stage is not RUNNING and (error := admission.why_unplaceable(state, task)):
+                endings.fail(state, client, task, Problem.of(error))

@@ -1,99 +1,130 @@
-"""Sends queued jobs to contexts, and takes their results back."""
+"""Forms a run from the head of a queue, and sends it to a context."""
 
 from collections import deque
 
 from gpusched.protocol import messages
-from gpusched.scheduler import contexts, jobs, placement
-from gpusched.scheduler.costs import Speeds
-from gpusched.scheduler.events import RunEnded, ToClient, ToContext
-from gpusched.scheduler.state import Client, Run, Stage, State, Task, Worker
+from gpusched.protocol.jobs import WRITE
+from gpusched.scheduler import moves, order, storage
+from gpusched.scheduler.events import ToContext
+from gpusched.scheduler.placement import UNTIMED_SECONDS, may_ever_run
+from gpusched.scheduler.state import BLOCKED, QUEUED, RUNNING, Client, Context, Run, State, Task
+
+# Tiny jobs that are waiting anyway share a run, with its message, its copies and its events.
+_TINY_SECONDS = 100e-6
+_BATCH_SECONDS, _BATCH_JOBS, _BATCH_BYTES = 0.002, 128, 8 << 20
+_SLICE_SECONDS = 0.02
 
 
-def dispatch(state: State) -> None:
-    """Serve the queues in turn, a run each, until no worker can take more."""
-    state.holding = False
-    reserved: set[Worker] = set()  # emptying for a job that needs their memory
-    passed = []
-    while state.open and state.queues:
-        key, queue = state.queues.popitem(last=False)
-        while queue and queue[0].stage is not Stage.QUEUED:
-            queue.popleft()
-        if queue and not _serve(state, key[0], queue, reserved):
-            passed.append((key, queue))
-        elif queue:
-            state.queues[key] = queue
-    for key, queue in reversed(passed):
-        state.queues[key] = queue
-        state.queues.move_to_end(key, last=False)
+def may_follow(task: Task, context: Context) -> bool:
+    if task.stage is not BLOCKED or task.unstarted or task.suspect or context.closing:
+        return False
+    for earlier in task.earlier or ():
+        if earlier.run and earlier.run.context is not context:
+            return False
+    suits = task.launch.heap == context.heap and may_ever_run(task, context.worker)
+    return suits and moves.is_at_hand(task, context)
 
 
-def _serve(state: State, client: Client, queue: deque[Task], reserved: set[Worker]) -> bool:
-    task = queue[0]
-    if state.suspects.get(client.user) and not task.suspect:
-        return False  # the user's contexts must empty for the suspects
-    speeds = client.kernels[task.launch.kernel].costs.speeds(task.launch, task.job.memory)
-    workers = placement.choose(state, client, queue, speeds, reserved)
-    for worker in workers:
-        if _has_memory(state, client, task, worker):
-            _start(state, client, queue, speeds, worker)
-            return True
-    reserved.update(workers[:1])
-    return False
-
-
-def _has_memory(state: State, client: Client, task: Task, worker: Worker) -> bool:
-    needed, fixed = placement.memory_needed(task), task.launch.fixed
-    if context := worker.contexts.get((client.user, task.launch.heap)):
-        needed -= context.heap + (fixed.memory if fixed and fixed.id in context.fixed else 0)
-    if worker.used + needed > worker.memory:
-        contexts.make_room(state, worker, context, fixed.id if fixed else None)
-    return worker.used + needed <= worker.memory
-
-
-def _start(
-    state: State, client: Client, queue: deque[Task], speeds: Speeds, worker: Worker
-) -> None:
-    launch = queue[0].launch
-    binary = client.kernels[launch.kernel].binaries[worker.target]
-    # What a kernel prints can be told apart only if its jobs run one at a time.
-    tasks = [queue.popleft()] if binary.info.prints else placement.take_batch(queue, speeds, worker)
-    context = contexts.context_for(state, worker, client.user, launch.heap)
-    if launch.kernel not in context.kernels:
-        context.kernels.add(launch.kernel)
-        state.actions.append(ToContext(context.id, messages.Load(launch.kernel, binary)))
-    if launch.fixed and launch.fixed.id not in context.fixed:
-        context.fixed[launch.fixed.id] = client, launch.fixed.memory
-        worker.used += launch.fixed.memory
-
-    memory = 0
-    for task in tasks:
-        task.stage = Stage.RUNNING
-        memory += task.job.memory
-    if tasks[0].suspect:
+def start_run(state: State, client: Client, queue: deque[Task], context: Context) -> None:
+    """The first job has its memory and its arrays."""
+    worker, first = context.worker, queue.popleft()
+    is_following = first.stage is BLOCKED
+    run = Run(next(state.ids), client, context)
+    message = messages.Run(run.id, [], [], {}, [])
+    indices: dict[int, int] = {}  # of the launches, by their identity
+    if (fixed := first.launch.fixed) and fixed.id not in context.fixed:
+        context.fixed[fixed.id] = client, fixed.memory
+        worker.used += fixed.memory
+    if first.suspect:
         state.suspects[client.user] -= 1
-    seconds = (speeds.on(worker.id) or placement.UNTIMED_SECONDS) * len(tasks)
-    run = next(state.ids)
-    context.runs[run] = Run(client, tasks, speeds, seconds, memory)
-    worker.used += memory
-    worker.due = (worker.due if worker.runs else state.now) + seconds
-    worker.backlog += seconds
+    room = min(_BATCH_BYTES, worker.memory - worker.used)
+
+    task, seconds = first, first.speeds.on(worker.id) or UNTIMED_SECONDS
+    is_batch = first.speeds.seconds.get(worker.id, 1) <= _TINY_SECONDS
+    is_batch = is_batch and not (first.suspect or first.kernel.runs_alone)
+    while True:
+        job = task.job
+        if (index := indices.get(id(task.launch))) is None:
+            index = indices[id(task.launch)] = _add_launch(state, context, task, message)
+        job.launch = index
+        message.jobs.append(job)
+        run.tasks.append(task)
+        run.seconds += seconds
+        run.memory += job.memory
+        task.stage, task.run = RUNNING, run
+        if task.arrays:
+            _use_arrays(state, task, run, message)
+        if task.later:
+            order.on_started(state, client, task)
+
+        if (
+            not (is_batch and queue)
+            or len(run.tasks) >= _BATCH_JOBS
+            or run.seconds > _BATCH_SECONDS
+        ):
+            break
+        task = queue[0]
+        seconds = task.speeds.seconds.get(worker.id, 1)
+        if seconds > _TINY_SECONDS or run.memory + task.job.memory > room:
+            break
+        if not _may_join(task, first, context, is_following):
+            break
+        queue.popleft()
+
+    if first.slices:
+        fitting = max(int(_SLICE_SECONDS / seconds), 1) if worker.id in first.speeds.seconds else 1
+        run.repeat = message.repeat = min(first.slices.left, fitting)
+        run.seconds *= run.repeat
+    context.runs[run.id] = run
+    worker.used += run.memory
+    worker.passing += run.memory
+    worker.due = (worker.due if worker.runs else state.now) + run.seconds
+    worker.backlog += run.seconds
     worker.runs += 1
     state.review(worker)
-    state.actions.append(ToContext(context.id, messages.Run(run, launch, [t.job for t in tasks])))
+    state.actions.append(ToContext(context.id, message))
 
 
-def on_ended(state: State, event: RunEnded) -> None:
-    context, ran = state.contexts.get(event.context), event.message
-    if context is None or not (run := context.runs.pop(ran.run, None)):
-        return
-    worker, client = context.worker, run.client
-    contexts.settle(state, worker, run)
-    if ran.measured:
-        run.speeds.learn(worker.id, ran.measured, len(run.tasks))
-        jobs.finish(state, client, run.tasks)
-        if client.present:
-            finished = messages.Finished([t.job.id for t in run.tasks], worker.id, ran.measured)
-            state.actions.append(ToClient(client.id, finished))
-    elif ran.problem:
-        jobs.fail(state, client, run.tasks, ran.problem)
-    contexts.close_if_abandoned(state, context)
+def _may_join(task: Task, first: Task, context: Context, is_following: bool) -> bool:
+    if (launch := task.launch) is not first.launch:
+        is_alike = launch.heap == context.heap and launch.fixed == first.launch.fixed
+        if not is_alike or task.kernel.runs_alone or not may_ever_run(task, context.worker):
+            return False
+    for array, _ in task.arrays:
+        copy = array.copies.get(context.worker)
+        if copy is None or copy.arriving or array.lost:
+            return False
+    return may_follow(task, context) if is_following else task.stage is QUEUED and not task.suspect
+
+
+def _add_launch(state: State, context: Context, task: Task, message: messages.Run) -> int:
+    """Gives its index in the message. The context gets the kernel first, if it lacks it."""
+    launch, loads = task.launch, task.kernel.loads
+    if launch.kernel not in context.kernels and loads:
+        for load in loads[context.worker.target]:
+            if load.kernel not in context.kernels:
+                context.kernels.add(load.kernel)
+                state.actions.append(ToContext(context.id, load))
+    if launch not in message.launches:
+        message.launches.append(launch)
+    return message.launches.index(launch)
+
+
+def _use_arrays(state: State, task: Task, run: Run, message: messages.Run) -> None:
+    worker = run.context.worker
+    for array, access in task.arrays:
+        if array.id not in run.copies:
+            copy = run.copies[array.id] = array.copies[worker]
+            copy.users += 1
+            worker.copies.move_to_end(copy)
+            message.homes[array.id] = copy.home
+            if copy.arriving:
+                message.after.append(copy.arriving.id)
+        if access & WRITE:
+            array.lost = None  # only a job that replaces it gets this far with a lost array
+            if len(array.copies) > 1:
+                for stale in [copy for copy in array.copies.values() if copy.store is not worker]:
+                    storage.drop(state, stale)
+    for earlier in task.earlier or ():
+        if earlier.run and earlier.run is not run and earlier.run.id not in message.after:
+            message.after.append(earlier.run.id)

@@ -1,21 +1,30 @@
 """What the scheduler knows.
 
-A job is *blocked* until the jobs that it comes after have ended, then *queued*, then part of a
-*run*: jobs of one launch that go to one context together. It leaves its client's table when it
-ends, which happens once. A run's memory and predicted time are charged to its worker while the
-run is in flight, and a worker with room for another run is *open*.
+A job is *blocked* until the earlier jobs on its arrays have ended, then *queued*, then part of a
+*run*: jobs that go to one context together. A blocked job may also *follow* the jobs that it waits
+for into their context, where the device keeps the order. A job leaves its client's table when it
+finishes or fails, which happens once. One that fails while it is blocked is *skipped*: it stays in
+the order until its turn, because later jobs reach the earlier ones only through it.
+
+A run's memory and predicted time are charged to its worker while it is in flight, and a worker with
+room for another run is *open*. Every copy of a resident array that has arrived is current, since
+starting a job that writes one drops the others.
 """
+
+from __future__ import annotations
 
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from itertools import count
+from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
-from gpusched.protocol.jobs import Job, Launch
-from gpusched.protocol.kernels import Binary
+from gpusched.gaps import Gaps
+from gpusched.protocol.jobs import TRANSFER, WRITE, Home, Job, Launch
+from gpusched.protocol.messages import Load, LoadPlan, Problem
 from gpusched.scheduler.costs import Costs, Speeds
 from gpusched.scheduler.events import Action
 
@@ -28,7 +37,30 @@ class Stage(Enum):
     BLOCKED = "blocked"
     QUEUED = "queued"
     RUNNING = "running"
+    SKIPPED = "skipped"
     ENDED = "ended"
+
+
+BLOCKED, QUEUED, RUNNING, SKIPPED, ENDED = Stage  # an enum's attributes are slow to read
+
+
+@dataclass(eq=False)
+class Failure:
+    """Until the user has seen it, it also fails new jobs that need what the job was to write."""
+
+    problem: Problem
+    job: int
+    is_seen: bool = False
+
+
+@dataclass(eq=False)
+class Slices:
+    """A plan runs some repeats at a time, so that it can be cancelled and others get a turn."""
+
+    left: int
+    done: int = 0
+    seconds: float = 0.0
+    stdout: str = ""
 
 
 class Task(Struct, eq=False, gc=False):
@@ -36,61 +68,100 @@ class Task(Struct, eq=False, gc=False):
 
     job: Job
     launch: Launch
-    stage: Stage
+    kernel: Kernel
+    speeds: Speeds
+    memory: int  # all that it needs on a device
+    stage: Stage = QUEUED
+    arrays: tuple[tuple[Array, int], ...] = ()  # resident, with the access
+    earlier: list[Task] | None = None
+    later: list[tuple[Task, int]] | None = None  # and whether that one reads what this one writes
+    blockers: int = 0  # earlier jobs that have not ended
+    unstarted: int = 0  # those of them that it cannot follow yet
+    run: Run | None = None
     attempt: int = 1
     suspect: bool = False  # of a fault, so it runs alone
-    blockers: int = 0
-    dependents: "list[Task] | None" = None
+    failure: Failure | None = None
+    slices: Slices | None = None
+
+    @property
+    def replaces_array(self) -> bool:
+        return self.launch.kernel == TRANSFER and any(access == WRITE for _, access in self.arrays)
 
 
 @dataclass(eq=False)
 class Kernel:
     name: str
-    binaries: dict[str, Binary]
+    loads: dict[str, list[Load | LoadPlan]] | None  # what a context needs, by target; None: any
+    runs_alone: bool  # its jobs share no run
+    is_plan: bool = False
     costs: Costs = field(default_factory=Costs)
 
 
+@dataclass(eq=False, slots=True)
+class History:
+    """Who last wrote some memory, and who has read it since."""
+
+    writer: Task | None = None
+    readers: list[Task] = field(default_factory=list)
+
+
 @dataclass(eq=False)
-class Client:
-    id: int
-    user: int
-    tasks: dict[int, Task] = field(default_factory=dict)
-    kernels: dict[int, Kernel] = field(default_factory=dict)
-    present: bool = True
+class Stretches:
+    """The histories within one client.empty array."""
 
-
-QueueKey = tuple[Client, tuple[int, ...] | None]  # and the devices that its jobs may run on
+    starts: list[int] = field(default_factory=lambda: [0])
+    histories: list[History] = field(default_factory=lambda: [History()])
 
 
 @dataclass(eq=False, slots=True)
-class Run:
+class Array:
+    id: int
     client: Client
-    tasks: list[Task]
-    speeds: Speeds
-    seconds: float
-    memory: int
+    size: int
+    charge: int  # what a copy takes of its store
+    history: History = field(default_factory=History)
+    copies: dict[Store, Copy] = field(default_factory=dict)
+    is_zero: bool = True  # so that it needs no copy
+    lost: Problem | None = None
+    holders: int = 1  # its client, and the jobs that have not ended
 
 
 @dataclass(eq=False)
-class Context:
+class Slab:
     id: int
-    worker: "Worker"
-    user: int
-    heap: int  # CUDA fixes the heap's size for a process's life
-    runs: dict[int, Run] = field(default_factory=dict)
-    kernels: set[int] = field(default_factory=set)
-    fixed: dict[int, tuple[Client, int]] = field(default_factory=dict)  # whose, and how many bytes
-    closing: bool = False
+    size: int
+    gaps: Gaps
+
+
+@dataclass(eq=False, slots=True)
+class Copy:
+    array: Array
+    store: Store
+    slab: Slab
+    home: Home
+    arriving: Move | None = None
+    users: int = 0  # runs and moves in flight. A dropped copy keeps its memory until they end
 
 
 @dataclass(eq=False)
-class Worker:
-    id: int
-    target: str
+class Store:
+    """Memory that holds copies: a worker's, or the host's."""
+
     memory: int
-    up: bool = True
     used: int = 0
+    copies: OrderedDict[Copy, None] = field(default_factory=OrderedDict)  # longest unused first
+    shared_slabs: dict[Client, list[Slab]] = field(default_factory=dict)  # for small arrays
+
+
+@dataclass(eq=False)
+class Worker(Store):
+    id: int = 0
+    target: str = ""
+    uuid: str = ""
+    peers: set[str] = field(default_factory=set)
+    up: bool = True
     runs: int = 0
+    passing: int = 0  # bytes of `used` that the runs in flight will give back
     backlog: float = 0.0  # predicted seconds in flight
     due: float = 0.0  # when that work should end
     contexts: dict[tuple[int, int], Context] = field(default_factory=dict)  # by user and heap
@@ -101,28 +172,85 @@ class Worker:
         return self.up and (self.runs < MIN_RUNS or short)
 
 
+@dataclass(eq=False)
+class Client:
+    id: int
+    user: int
+    tasks: dict[int, Task] = field(default_factory=dict)
+    kernels: dict[int, Kernel] = field(default_factory=dict)
+    arrays: dict[int, Array] = field(default_factory=dict)
+    stretches: dict[int, Stretches] = field(default_factory=dict)
+    failures: WeakValueDictionary[int, Failure] = field(default_factory=WeakValueDictionary)
+    present: bool = True
+
+
+@dataclass(eq=False, slots=True)
+class Run:
+    id: int
+    client: Client
+    context: Context
+    tasks: list[Task] = field(default_factory=list)
+    copies: dict[int, Copy] = field(default_factory=dict)  # by the array's id
+    seconds: float = 0.0
+    memory: int = 0
+    repeat: int = 1
+
+
+@dataclass(eq=False)
+class Move:
+    id: int
+    context: Context
+    source: Copy | None  # None fills the target with zeros
+    target: Copy
+    client: Client
+    task: Task  # which waits for it
+
+
+@dataclass(eq=False)
+class Context:
+    id: int
+    worker: Worker
+    user: int
+    heap: int  # CUDA fixes the heap's size for a process's life
+    runs: dict[int, Run] = field(default_factory=dict)
+    moves: dict[int, Move] = field(default_factory=dict)
+    kernels: set[int] = field(default_factory=set)
+    fixed: dict[int, tuple[Client, int]] = field(default_factory=dict)  # whose, and how many bytes
+    closing: bool = False
+
+
+# A client's jobs for the same devices, or those that may follow others into this context; and
+# whether they are suspects.
+QueueKey = tuple[Client, tuple[int, ...] | Context | None, bool]
+
+
 @dataclass
 class State:
     max_jobs: int
+    host: Store
     now: float = 0.0
     workers: dict[int, Worker] = field(default_factory=dict)
     open: OrderedDict[Worker, None] = field(default_factory=OrderedDict)  # the idle ones first
     clients: dict[int, Client] = field(default_factory=dict)
     contexts: dict[int, Context] = field(default_factory=dict)
-    # The queue that was served longest ago is first. Cancelled jobs are skipped, not removed.
+    # The queue that was served longest ago is first. Jobs that have left one are skipped over.
     queues: OrderedDict[QueueKey, deque[Task]] = field(default_factory=OrderedDict)
     suspects: Counter[int] = field(default_factory=Counter)  # queued ones, by user
-    holding: bool = False  # a job waits for a faster device, so time matters
-    ids: Iterator[int] = field(default_factory=lambda: count(1))
+    holding: bool = False  # a job waits for a better device, so time matters
+    ids: Iterator[int] = field(default_factory=lambda: count(1 << 24))  # past the segments' ids
     actions: list[Action] = field(default_factory=list)
 
-    def queue_for(self, client: Client, launch: Launch) -> deque[Task]:
-        key = client, launch.devices
+    def queue(self, key: QueueKey, is_newcomer: bool = False) -> deque[Task]:
         if (queue := self.queues.get(key)) is None:
             queue = self.queues[key] = deque()
-            # A newcomer has waited longest, unless it has only just emptied its queue.
-            self.queues.move_to_end(key, last=len(client.tasks) > 0)
+            self.queues.move_to_end(key, last=not is_newcomer)
         return queue
+
+    def enqueue(self, client: Client, task: Task, first: bool = False) -> None:
+        task.stage = QUEUED
+        self.suspects[client.user] += task.suspect
+        queue = self.queue((client, task.launch.devices, task.suspect))
+        (queue.appendleft if first else queue.append)(task)
 
     def review(self, worker: Worker) -> None:
         if worker.has_room:

@@ -69,3 +69,10 @@ def test_impossible_arrays_are_refused(client):
         client.empty(-1, np.uint8)
     with pytest.raises(gs.ArgumentError, match="object"):
         client.empty(1, object)
+
+
+def test_a_cancelled_job_does_not_break_the_order_of_the_others(client):
+    spin, count = spinner(client), filled(client, 1, 0, np.int32)
+    spin.submit(A_WHILE // 2, count)
+    assert spin.submit(0, count).cancel()
+    assert spin(0, count)["count"][0] == 2

@@ -25,18 +25,18 @@ def test_asserts_and_traps(client, statement, cause):
     assert saxpy_over(client, 1)(2, floats(1), gs.out(1), 1)["y"][0] == 2
 
 
-def test_a_killed_context_costs_only_the_update_that_it_interrupted(device):
+def test_a_killed_contexts_jobs_run_again_and_apply_no_update_twice(device):
     with gs.local([device], spare_context=False) as client:
-        spin, shared = spinner(client), client.empty(1, np.int32)
-        spin(0, shared)
+        spin, shared, resident = spinner(client), client.empty(1, np.int32), client.put([7], "i4")
+        spin(0, gs.out(into=shared))
         worker = client.devices()[0].pid
-        rerun, in_place = spin.submit(2 * A_WHILE, [1]), spin.submit(2 * A_WHILE, shared)
+        assert resident.get()[0] == 7
+        jobs = spin.submit(2 * A_WHILE, [1]), spin.submit(2 * A_WHILE, shared)
         client.devices()  # the daemon has now seen both jobs
         (context,) = children(worker)
         os.kill(context, signal.SIGKILL)
-        assert rerun.result()["count"][0] == 2
-        with pytest.raises(gs.DataLost, match="half written"):
-            in_place.result()
+        assert [job.result()["count"][0] for job in jobs] == [2, 2]
+        assert resident.get()[0] == 7
 
 
 def test_a_killed_worker_is_replaced_and_its_job_runs_again(device):

@@ -138,7 +138,7 @@ def test_a_malformed_message_is_refused_and_disturbs_nobody(served, message):
     ],
 )
 def test_a_job_cannot_name_memory_outside_its_segments(served, row, error):
-    from gpusched_client.staging import Staged
+    from gpusched_client.staged import Staged
 
     with gs.connect(served) as client:
         launch, session = spinner(client), client.session

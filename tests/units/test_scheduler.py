@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.simulation import Simulation
 from gpusched.protocol import messages
-from gpusched.protocol.jobs import Extras
+from gpusched.protocol.jobs import READ, WRITE
 from gpusched.scheduler import events
 from gpusched.scheduler.state import MAX_RUNS, Stage
 
@@ -13,7 +13,11 @@ def check_ledgers(state):
     for worker in state.workers.values():
         runs = [run for context in worker.contexts.values() for run in context.runs.values()]
         assert worker.runs == len(runs) <= MAX_RUNS
-        assert worker.used == sum(run.memory for run in runs) <= worker.memory
+        moves = [m for context in state.contexts.values() for m in context.moves.values()]
+        held = {*worker.copies, *(copy for run in runs for copy in run.copies.values())}
+        held |= {c for move in moves for c in (move.source, move.target) if c and c.store is worker}
+        assert worker.passing == sum(run.memory for run in runs)
+        assert worker.used == worker.passing + sum(c.array.charge for c in held) <= worker.memory
         assert (worker in state.open) == worker.has_room
         assert all(task.stage is Stage.RUNNING for run in runs for task in run.tasks)
     tasks = [task for client in state.clients.values() for task in client.tasks.values()]
@@ -85,52 +89,90 @@ def test_jobs_fail_once_their_last_device_has_gone():
     assert [run.ended[0, job][1] for job in pinned + free] == ["Unavailable"] * 3 + [1] * 3
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_every_job_ends_once_and_only_guilty_ones_fault(seed):
+def test_a_chain_waits_on_the_device_and_not_in_the_scheduler():
+    run = simulation([0.001, 0.001])
+    run.submit(0, 3, accesses={run.create_array(0, 1000): READ | WRITE})
+    assert sorted(worker.runs for worker in run.state.workers.values()) == [0, 3]
+
+
+def test_independent_chains_use_both_devices_and_stay_with_their_data():
+    run = simulation([0.001, 0.001])
+    for _ in range(2):
+        run.submit(0, 200, accesses={run.create_array(0, 100 << 20): READ | WRITE})
+    run.finish()
+    assert run.now < 0.21
+    assert run.moved == 0
+
+
+@pytest.mark.parametrize(("jobs", "copies"), [(2, 0), (500, 2)])
+def test_a_shared_input_is_copied_once_to_each_device_if_that_pays(jobs, copies):
+    run = simulation([0.001] * 3)
+    array = run.create_array(0, 100 << 20)
+    for _ in range(2):
+        run.submit(0, accesses={array: READ | WRITE})
+        run.finish()
+    run.submit(0, accesses={array: READ})
+    run.finish()
+    run.submit(0, jobs, accesses={array: READ})
+    run.finish()
+    assert run.moved == copies * (100 << 20)
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_through_faults_and_spills_each_job_ends_once_and_sees_the_writes_before_it(seed):
     chance = random.Random(seed)
-    run = Simulation(
-        [chance.choice([2e-5, 1e-3, 0.1]) for _ in range(chance.randint(1, 4))], 10_000
-    )
-    present, sent, bad, follows = [], {}, set(), {}
+    speeds = [chance.choice([2e-5, 1e-3, 0.1]) for _ in range(chance.randint(1, 4))]
+    run = Simulation(speeds, 10_240, peers=chance.random() < 0.5)
+    present, sent, arrays, bad, uses = [], {}, {}, set(), {}
+    fault_rate = chance.choice([0, 0.02, 0.1])
     for client in range(200):
-        action = chance.random()
-        if action < 0.05 or not present:
+        action, who = chance.random(), chance.choice(present or [None])
+        if action < 0.03 or not present:
             run.join(client, user=chance.randrange(2))
             present.append(client)
             sent[client] = []
-        elif action < 0.5:
-            who, is_bad = chance.choice(present), chance.random() < 0.1
-            after = chance.sample(sent[who], min(len(sent[who]), chance.choice([0, 0, 2])))
+            arrays[client] = [run.create_array(client, chance.choice([1, 3000])) for _ in range(6)]
+        elif action < 0.55:
+            is_bad = chance.random() < fault_rate
+            chosen = chance.sample(arrays[who], chance.randrange(4))
+            accesses = {array: chance.choice([READ, READ | WRITE]) for array in chosen}
+            count = 1 if is_bad else chance.choice([1, 1, 20])
+            memory = chance.choice([0, 10, 10, 1000, 1000, 1000, 10_241 if fault_rate else 0])
             made = run.submit(
-                who,
-                chance.choice([1, 1, 30]) if not is_bad else 1,
-                chance.choice([10, 10, 4000, 10_000, 10_001]),
-                b"bad" * is_bad,
-                Extras(after=after),
-                chance.choice([None, None, (0,)]),
+                who, count, memory, b"bad" * is_bad, accesses, chance.choice([None, None, (0,)])
             )
             sent[who] += made
             bad.update(made * is_bad)
-            follows |= dict.fromkeys(made, after)
-        elif action < 0.55 and sent[who := chance.choice(present)]:
-            run.tell(events.ClientSent(who, messages.Cancel(1, chance.choices(sent[who], k=5))))
-        elif action < 0.57:
-            run.tell(events.ClientLeft(present.pop(chance.randrange(len(present)))))
+            uses |= dict.fromkeys(made, accesses)
+        elif action < 0.58 and sent[who]:
+            run.tell(events.ClientSent(who, messages.Cancel(1, chance.choices(sent[who], k=3))))
+        elif action < 0.63:
+            for cause in list(run.state.clients[who].failures):
+                run.tell(events.ClientSent(who, messages.FailureSeen(cause)))
+        elif action < 0.64:
+            present.remove(who)
+            run.tell(events.ClientLeft(who))
+        elif action < 0.65 and run.state.contexts:
+            run.kill(chance.choice(list(run.state.contexts)), faulted=False)
         else:
-            for _ in range(chance.randrange(5)):
+            for _ in range(chance.randrange(12)):
                 run.advance()
         check_ledgers(run.state)
     run.finish()
     check_ledgers(run.state)
 
     for client in present:
+        written = dict.fromkeys(arrays[client], ())
         for job in sent[client]:
-            time, how = run.ended[client, job]
+            how = run.ended[client, job][1]
             assert run.endings[client, job] == 1
-            assert how in ("CancelledError", "OutOfMemory") or (how == "KernelFault") == (
-                job in bad
-            )
-            assert how != "Unavailable"
             if isinstance(how, int):
-                assert all(run.ended[client, earlier][0] <= time for earlier in follows[job])
-    assert not any(worker.used for worker in run.state.workers.values())
+                assert job not in bad
+                assert run.seen.get(job, {}) == {array: written[array] for array in uses[job]}
+                written |= {a: (*written[a], job) for a in uses[job] if uses[job][a] & WRITE}
+            elif not uses[job] and how not in ("CancelledError", "OutOfMemory"):
+                assert (how, job in bad) == ("KernelFault", True)
+        run.tell(events.ClientLeft(client))
+    run.finish()
+    stores = [run.state.host, *run.state.workers.values()]
+    assert not any(store.used or store.shared_slabs for store in stores)

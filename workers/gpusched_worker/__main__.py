@@ -9,6 +9,7 @@ import zmq
 from gpusched.processes import describe_exit, die_with, spawn, take_orders
 from gpusched.protocol import messages, sockets
 from gpusched.protocol.codec import Decoder, encode
+from gpusched_worker import progress
 from gpusched_worker.device import FAULT_STATUS
 
 _REASON_BYTES = 2000
@@ -27,22 +28,24 @@ class ContextProcess:
     def __init__(self, token: bytes, address: str, device: str) -> None:
         self.token = token
         self._stderr = os.memfd_create("stderr")  # a failed assert's text arrives here
-        orders = {"address": address, "device": device, "token": token.decode()}
-        self.process = spawn("gpusched_worker.context", orders, self._stderr)
+        self._board = board = progress.create_board()
+        orders = {"address": address, "device": device, "token": token.decode(), "board": board}
+        self.process = spawn("gpusched_worker.context", orders, self._stderr, (board,))
         self.descriptor = os.pidfd_open(self.process.pid)
 
     def reap(self) -> messages.ContextExited:
         status = self.process.wait()
         start = max(0, os.fstat(self._stderr).st_size - _REASON_BYTES)
         lines = os.pread(self._stderr, _REASON_BYTES, start).decode(errors="replace").splitlines()
-        os.close(self._stderr)
-        os.close(self.descriptor)
+        reached = progress.read_board(self._board)
+        for descriptor in (self._stderr, self._board, self.descriptor):
+            os.close(descriptor)
         if status in _FAULT_SIGNALS:
             lines.append(_FAULT_SIGNALS[status])
         elif status < 0 or not lines:
             lines.append(f"the context {describe_exit(status)}.")
         faulted = status == FAULT_STATUS or status in _FAULT_SIGNALS
-        return messages.ContextExited(self.token, faulted, "\n".join(reversed(lines[-2:])))
+        return messages.ContextExited(self.token, faulted, "\n".join(reversed(lines[-2:])), reached)
 
 
 def main() -> None:

@@ -11,8 +11,10 @@ from gpusched.processes import die_with, take_orders
 from gpusched.protocol import messages, side, sockets
 from gpusched.protocol.codec import Decoder, encode
 from gpusched_worker.device import FAULT_STATUS, Device, Ruined
-from gpusched_worker.host_memory import HostMemory
+from gpusched_worker.mappings import Mappings
 from gpusched_worker.pipeline import Pipeline
+from gpusched_worker.progress import Board
+from gpusched_worker.work import Resources
 
 _TRIM_AFTER_SECONDS = 2.0
 _LONGEST_NAP = 0.002
@@ -30,16 +32,15 @@ def open_device(name: str) -> Device:
     return CudaDevice(name.removeprefix("cuda:"))
 
 
-def serve(address: str, token: bytes, device_name: str) -> None:
+def serve(address: str, token: bytes, device_name: str, board: int) -> None:
     socket = sockets.connect(address, token)
     doorbell = [socket.fileno()]
     side_socket = side.new_socket()
     side_socket.connect(side.side_path(address))
     side.ask(side_socket, messages.Hello(messages.VERSION, token))
     device = open_device(device_name)
-    pipeline = Pipeline(
-        device, HostMemory(device, side_socket), lambda ran: socket.send(encode(ran))
-    )
+    resources = Resources(device, Mappings(device, side_socket), Board(device, board))
+    pipeline = Pipeline(resources, lambda ran: socket.send(encode(ran)))
     decoder = Decoder[messages.ToContext](messages.ToContext)
     socket.send(encode(messages.Ready(device.info)))
 
@@ -66,7 +67,7 @@ def main() -> None:
     die_with(orders["parent"])
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crashed kernel is no reason to dump core
     try:
-        serve(orders["address"], orders["token"].encode(), orders["device"])
+        serve(orders["address"], orders["token"].encode(), orders["device"], orders["board"])
     except (Ruined, Error) as error:
         print(error, file=sys.stderr, flush=True)
         os._exit(FAULT_STATUS if isinstance(error, Ruined) else 1)

@@ -36,6 +36,12 @@ class Module(Protocol):
     def close(self) -> None: ...
 
 
+class Graph(Protocol):
+    def launch(self, stream: Stream) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Device(Protocol):
     info: DeviceInfo
 
@@ -57,9 +63,23 @@ class Device(Protocol):
     def trim(self) -> None:
         """Give back what the pool holds unused."""
 
+    def new_slab(self, size: int) -> int:
+        """Memory that lives for as long as this descriptor, or a copy of it, is open anywhere."""
+
+    def map_slab(self, descriptor: int, size: int) -> int:
+        """The address of a slab of this device's, or of a peer's."""
+
+    def unmap_slab(self, address: int, size: int) -> None: ...
+
     def copy(self, target: int, source: int, size: int, stream: Stream) -> None: ...
 
     def zero(self, address: int, size: int, stream: Stream) -> None: ...
+
+    def write_word(self, address: int, value: int, stream: Stream) -> None:
+        """Store 32 bits in pinned host memory, once the stream's earlier work is complete."""
+
+    def record_graph(self, enqueue: Callable[[], None], stream: Stream) -> Graph:
+        """What `enqueue` puts on the stream, kept to be launched as one. It does not run now."""
 
     def new_texture(self, texture: Texture, source: int, stream: Stream) -> int:
         """Upload the texels at `source`, and give the handle that a kernel takes."""

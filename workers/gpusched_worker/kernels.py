@@ -1,17 +1,21 @@
-"""A kernel as a context holds it: its module, its parameter block and its variables."""
+"""Kernels as a context holds them: each with its module, its parameter block and its variables."""
 
 import ctypes
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Iterable
 
 from gpusched.errors import ProtocolError
-from gpusched.protocol.jobs import Launch
+from gpusched.protocol.jobs import WRITE, Home, Job, Launch
 from gpusched.protocol.kernels import Binary
 from gpusched.protocol.memory import address_of
 from gpusched_worker.device import Device, Stream
+from gpusched_worker.layout import Pointer
+
+_put_pointer = struct.Struct("<Q").pack_into
 
 
 class LoadedKernel:
-    def __init__(self, device: Device, binary: Binary) -> None:
+    def __init__(self, device: Device, binary: Binary, stream: Stream) -> None:
         self._device, self._module, self.info = device, device.load(binary), binary.info
         self._block = bytearray(self.info.parameter_bytes + 64)
         start = -address_of(self._block) % 64
@@ -19,18 +23,34 @@ class LoadedKernel:
         base = address_of(self._block) + start
         addresses = [base + field.offset for field in self.info.parameters]
         self._pointers = (ctypes.c_void_p * len(addresses))(*addresses)
-        self.variables = [variable for variable in self.info.variables if variable.used]
-        self._initial: dict[str, int] = {}  # device copies of their values as compiled
-        self._changed: set[str] = set()
 
-    def launcher(self, launch: Launch, stream: Stream) -> Callable[[], None]:
-        """Each call launches with what `parameters` holds at that moment."""
+        used = [variable for variable in self.info.variables if variable.used]
+        self.variables = {v.name: (self._module.variable(v.symbol), v.type.size) for v in used}
+        self._changeable = {variable.name for variable in used if not variable.constant}
+        self._initial: dict[str, int] = {}  # copies of their values as compiled
+        for name, (address, size) in self.variables.items():
+            self._initial[name] = device.allocate(size, stream)
+            device.copy(self._initial[name], address, size, stream)
+
+    def launcher(self, launch: Launch, stream: Stream, is_recorded: bool) -> Callable[[], None]:
+        """Each call launches with what `parameters` holds at that moment.
+
+        The kernel finds its variables as compiled, apart from those that the launch gives.
+        """
         start = self._module.launcher(launch, ctypes.addressof(self._pointers), stream)
         if not self.variables:
             return start
+        given = {name: value for name, value in launch.constants if name in self.variables}
+        if any(len(value) != self.variables[name][1] for name, value in given.items()):
+            raise ProtocolError("A constant's value has the wrong size.")
+        self._changeable.update(given)
 
         def set_and_start() -> None:
-            self._set_variables(dict(launch.constants), stream)
+            # A graph runs later, when other jobs may have changed any of them.
+            for name in self.variables if is_recorded else self._changeable:
+                address, size = self.variables[name]
+                source = _address_of_bytes(given[name]) if name in given else self._initial[name]
+                self._device.copy(address, source, size, stream)
             start()
 
         return set_and_start
@@ -40,24 +60,71 @@ class LoadedKernel:
             self._device.free(address, stream)
         self._module.close()
 
-    def _set_variables(self, given: dict[str, bytes], stream: Stream) -> None:
-        """Each job finds them as compiled, apart from those that it was given."""
-        device = self._device
-        for variable in self.variables:
-            name, size = variable.name, variable.type.size
-            address = self._module.variable(variable.symbol)
-            if name not in self._initial:
-                self._initial[name] = device.allocate(size, stream)
-                device.copy(self._initial[name], address, size, stream)
-            if name in given:
-                if len(given[name]) != size:
-                    raise ProtocolError(f"The value for {name} is not {size} bytes long.")
-                device.copy(address, address_of_bytes(given[name]), size, stream)
-                self._changed.add(name)
-            elif name in self._changed or not variable.constant:
-                device.copy(address, self._initial[name], size, stream)
-                self._changed.discard(name)
 
-
-def address_of_bytes(data: bytes) -> int:
+def _address_of_bytes(data: bytes) -> int:
     return ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value or 0
+
+
+class Kernels:
+    """Each is loaded for its first launch, since a heap must be reserved before that."""
+
+    def __init__(self, device: Device) -> None:
+        self.device, self.binaries = device, dict[int, Binary]()
+        self._loaded: dict[int, LoadedKernel] = {}
+        self.stream, self._copied = device.new_stream(), device.new_event()
+
+    def for_launch(self, launch: Launch) -> LoadedKernel:
+        device = self.device
+        if launch.heap or launch.stack:
+            device.reserve(launch.heap, launch.stack)
+        if not (kernel := self._loaded.get(launch.kernel)):
+            kernel = LoadedKernel(device, self.binaries[launch.kernel], self.stream)
+            self._loaded[launch.kernel] = kernel
+            device.record(self._copied, self.stream)
+            while kernel.variables and not device.reached(self._copied):
+                pass
+        return kernel
+
+    def release(self, number: int) -> None:
+        self.binaries.pop(number, None)
+        if loaded := self._loaded.pop(number, None):
+            loaded.close(self.stream)
+
+
+class Launcher:
+    """Starts the jobs of one message on one stream."""
+
+    def __init__(
+        self, kernels: Kernels, launches: list[Launch], stream: Stream, is_recorded: bool = False
+    ) -> None:
+        self._device, self._stream = kernels.device, stream
+        self.kernels = [kernels.for_launch(launch) for launch in launches]
+        self._starts = [
+            (
+                kernel.parameters,
+                None if 0 in launch.grid else kernel.launcher(launch, stream, is_recorded),
+            )
+            for kernel, launch in zip(self.kernels, launches, strict=True)
+        ]
+        self._resident: dict[int, tuple[int, int]] = {}
+
+    def place(self, homes: dict[int, Home], addresses: list[int]) -> None:
+        places = zip(homes.items(), addresses, strict=True)
+        self._resident = {array: (address, home.size) for (array, home), address in places}
+
+    def start(self, job: Job, pointers: Iterable[Pointer]) -> None:
+        parameters, start = self._starts[job.launch]
+        parameters[:] = job.parameters
+        for at, span, offset in pointers:
+            _put_pointer(parameters, at, span.address + offset)
+        for at, array, access in job.resident:
+            address, size = self._resident[array]
+            _put_pointer(parameters, at, address)
+            if (
+                access == WRITE
+                and size
+                and all(a == WRITE for _, n, a in job.resident if n == array)
+            ):
+                self._device.zero(address, size, self._stream)
+        if start:
+            start()

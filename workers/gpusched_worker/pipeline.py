@@ -6,50 +6,50 @@ from collections.abc import Callable, Iterator
 
 from gpusched.errors import Error, ProtocolError
 from gpusched.protocol import messages
-from gpusched.protocol.kernels import Binary
-from gpusched_worker.device import Device
-from gpusched_worker.execution import Execution, Resources
-from gpusched_worker.host_memory import HostMemory
-from gpusched_worker.kernels import LoadedKernel
+from gpusched.protocol.jobs import TRANSFER
+from gpusched_worker.execution import Execution
 from gpusched_worker.lanes import Gates, Lane
+from gpusched_worker.plans import Plan, Replay
+from gpusched_worker.transfers import Moving, Transfer
+from gpusched_worker.work import Bounced, Resources, Work
 
 _ENDED = object()
+_MALFORMED = (struct.error, ValueError, LookupError, OverflowError)
 Release = messages.ReleaseKernel | messages.ReleaseFixed | messages.Unshare
 
 
 class Pipeline:
-    def __init__(
-        self, device: Device, host: HostMemory, report: Callable[[messages.Ran], object]
-    ) -> None:
-        self._device, self._report = device, report
-        self._resources = Resources(device, host)
+    def __init__(self, shared: Resources, report: Callable[[messages.Ran], object]) -> None:
+        self._shared, self._report = shared, report
         self._gates: Gates = {}
-        self._idle_lanes = [Lane(device, self._gates)]
-        self._housekeeping = device.new_stream()
-        self._binaries: dict[int, Binary] = {}
-        self._kernels: dict[int, LoadedKernel] = {}
-        self._active: dict[int, Iterator[None]] = {}  # by the run's id, which only grows
+        self._idle_lanes = [Lane(shared.device, self._gates)]
+        self._plans: dict[int, Plan] = {}
+        self._active: dict[int, Iterator[None]] = {}  # by the run's id
         self._fixed_of: dict[int, int] = {}
-        self._releases: deque[tuple[int, Release]] = deque()  # each after the runs up to this one
+        self._releases: deque[tuple[list[int], Release]] = deque()  # each after these runs
 
     @property
     def is_busy(self) -> bool:
         return bool(self._active)
 
     def accept(self, message: messages.ToContext) -> None:
-        if isinstance(message, messages.Run):
-            self._active[message.run] = self._perform(message)
-            if message.launch.fixed:
-                self._fixed_of[message.run] = message.launch.fixed.id
-        elif isinstance(message, messages.Load):
-            self._binaries[message.kernel] = message.binary
-        elif (
-            isinstance(message, messages.ReleaseFixed)
-            and message.fixed not in self._fixed_of.values()
-        ):
-            self._release(message)  # at once, since the scheduler may send it again
-        else:
-            self._releases.append((max(self._active, default=0), message))
+        match message:
+            case messages.Run() | messages.Move():
+                self._shared.computed[message.run] = None
+                self._active[message.run] = self._perform(message)
+                if isinstance(message, messages.Run) and (fixed := message.launches[0].fixed):
+                    self._fixed_of[message.run] = fixed.id
+            case messages.Load():
+                self._shared.kernels.binaries[message.kernel] = message.binary
+            case messages.LoadPlan():
+                self._plans[message.kernel] = Plan(message)
+            # The scheduler has seen these fall idle, and counts on their memory at once.
+            case messages.ReleaseFixed() if message.fixed not in self._fixed_of.values():
+                self._release(message)
+            case messages.Unshare() if self._shared.mappings.is_slab(message.segment):
+                self._release(message)
+            case _:
+                self._releases.append((list(self._active), message))
 
     def advance(self) -> bool:
         """Whether a run ended."""
@@ -57,45 +57,54 @@ class Pipeline:
         for run in ended:
             del self._active[run]
             self._fixed_of.pop(run, None)
-        while self._releases and self._releases[0][0] < min(self._active, default=1 << 63):
+        while self._releases and self._active.keys().isdisjoint(self._releases[0][0]):
             self._release(self._releases.popleft()[1])
         return bool(ended)
 
-    def _perform(self, run: messages.Run) -> Iterator[None]:
-        lane = self._idle_lanes.pop() if self._idle_lanes else Lane(self._device, self._gates)
-        execution = None
+    def _perform(self, run: messages.Run | messages.Move) -> Iterator[None]:
+        shared = self._shared
+        while not shared.board.has_room:
+            yield
+        lane = self._idle_lanes.pop() if self._idle_lanes else Lane(shared.device, self._gates)
+        work, ran = self._work_for(run, lane), messages.Ran(run.run, None)
         try:
-            execution = Execution(self._resources, lane, self._kernel_for(run), run)
-            self._report(messages.Ran(run.run, (yield from execution.perform())))
-        except (Error, struct.error, ValueError, IndexError, OverflowError) as error:
-            if execution:
-                yield from execution.abort()
-            named = (
-                error
-                if isinstance(error, Error)
-                else ProtocolError(f"A job is malformed: {error}.")
-            )
-            self._report(messages.Ran(run.run, None, messages.Problem.of(named)))
-        if execution:
-            execution.release()
+            ran.measured = yield from work.perform()
+        except Bounced:
+            pass
+        except Error as error:
+            ran.problem = messages.Problem.of(error)
+        except _MALFORMED as error:
+            ran.problem = messages.Problem.of(ProtocolError(f"A job is malformed: {error!r}."))
+        if not ran.measured:
+            shared.computed[run.run] = None
+            yield from work.abort()
+            shared.failed.append(run.run)
+            ran.had_effects = work.has_effects
+        if isinstance(run, messages.Run):
+            while not shared.computed.keys().isdisjoint(run.after):  # reports keep the order too
+                yield
+        del shared.computed[run.run]
+        self._report(ran)
+        work.release()
         self._idle_lanes.append(lane)
 
-    def _kernel_for(self, run: messages.Run) -> LoadedKernel:
-        launch = run.launch
-        if launch.heap or launch.stack:
-            self._device.reserve(launch.heap, launch.stack)
-        if launch.kernel not in self._kernels:
-            self._kernels[launch.kernel] = LoadedKernel(self._device, self._binaries[launch.kernel])
-        return self._kernels[launch.kernel]
+    def _work_for(self, run: messages.Run | messages.Move, lane: Lane) -> Work:
+        if isinstance(run, messages.Move):
+            return Moving(self._shared, lane, run)
+        if (kernel := run.launches[0].kernel) == TRANSFER:
+            return Transfer(self._shared, lane, run)
+        if kernel in self._plans:
+            return Replay(self._shared, lane, run, self._plans[kernel])
+        return Execution(self._shared, lane, run)
 
     def _release(self, message: Release) -> None:
+        shared = self._shared
         match message:
             case messages.Unshare(segment):
-                self._resources.host.release(segment)
+                shared.mappings.release(segment)
+            case messages.ReleaseKernel(kernel) if kernel in self._plans:
+                self._plans.pop(kernel).close()
             case messages.ReleaseKernel(kernel):
-                del self._binaries[kernel]
-                if loaded := self._kernels.pop(kernel, None):
-                    loaded.close(self._housekeeping)
-            case messages.ReleaseFixed(fixed):
-                if kept := self._resources.kept.pop(fixed, None):
-                    self._device.free(kept.base, self._housekeeping)
+                shared.kernels.release(kernel)
+            case messages.ReleaseFixed(fixed) if kept := shared.kept.pop(fixed, None):
+                shared.device.free(kept.base, shared.kernels.stream)

@@ -11,7 +11,7 @@ from gpusched.errors import LaunchError, OutOfMemory
 from gpusched.protocol.devices import DeviceInfo, Limits
 from gpusched.protocol.jobs import ALIGNMENT, Launch, Texture, aligned
 from gpusched.protocol.kernels import CPU_TARGET, Binary
-from gpusched.protocol.memory import address_of
+from gpusched.protocol.memory import address_of, create_segment
 from gpusched_worker.device import Event, Stream
 
 _STACK_BYTES = 1 << 20  # twice what a card allows a thread; untouched pages cost nothing
@@ -58,10 +58,22 @@ class CpuModule:
         self._file.close()
 
 
+class CpuGraph:
+    def __init__(self, enqueue: Callable[[], None]) -> None:
+        self._enqueue = enqueue
+
+    def launch(self, stream: Stream) -> None:
+        self._enqueue()
+
+    def close(self) -> None:
+        pass
+
+
 class CpuDevice:
     def __init__(self) -> None:
         memory = HOST_MEMORY // 2
-        self.info = DeviceInfo("CPU", "cpu", "", CPU_TARGET, memory, memory, Limits())
+        self.info = DeviceInfo("CPU", "cpu", "", CPU_TARGET, memory, memory, Limits(), peers=("",))
+        self._slabs: dict[int, mmap.mmap] = {}
         # The C library is the pool: fresh pages would cost more than most kernels.
         _libc.mallopt(_MMAP_MAX, 0)
         _libc.mallopt(_TRIM_THRESHOLD, _KEPT_FREE_BYTES)
@@ -92,6 +104,23 @@ class CpuDevice:
 
     def trim(self) -> None:
         _libc.malloc_trim(0)
+
+    def new_slab(self, size: int) -> int:
+        return create_segment(size)
+
+    def map_slab(self, descriptor: int, size: int) -> int:
+        slab = mmap.mmap(descriptor, size)
+        self._slabs[address_of(slab)] = slab
+        return address_of(slab)
+
+    def unmap_slab(self, address: int, size: int) -> None:
+        self._slabs.pop(address).close()
+
+    def write_word(self, address: int, value: int, stream: Stream) -> None:
+        ctypes.c_uint32.from_address(address).value = value
+
+    def record_graph(self, enqueue: Callable[[], None], stream: Stream) -> CpuGraph:
+        return CpuGraph(enqueue)
 
     def copy(self, target: int, source: int, size: int, stream: Stream) -> None:
         ctypes.memmove(target, source, size)

@@ -17,6 +17,14 @@ def _uuid(card: Any) -> str:
     return f"GPU-{uuid.UUID(bytes=bytes(checked(driver.cuDeviceGetUuid(card)).bytes))}"
 
 
+def _visible_cards() -> list[Any]:
+    return [checked(driver.cuDeviceGet(i)) for i in range(checked(driver.cuDeviceGetCount()))]
+
+
+def _can_read(card: Any, other: Any) -> bool:
+    return int(card) == int(other) or bool(checked(driver.cuDeviceCanAccessPeer(card, other)))
+
+
 def open_card(name: str) -> Any:
     """By its CUDA index or its UUID. Its context becomes this thread's."""
     try:
@@ -27,7 +35,7 @@ def open_card(name: str) -> Any:
         raise Unavailable(f"CUDA does not start: {describe(result)}")
     if (version := checked(driver.cuDriverGetVersion())) < _OLDEST_DRIVER:
         raise Unavailable(f"its driver is for CUDA {version // 1000}. Install driver 580 or later.")
-    cards = [checked(driver.cuDeviceGet(i)) for i in range(checked(driver.cuDeviceGetCount()))]
+    cards = _visible_cards()
     for index, card in enumerate(cards):
         if name in (str(index), _uuid(card)):
             result, context = driver.cuDevicePrimaryCtxRetain(card)
@@ -63,5 +71,6 @@ def read_info(card: Any) -> DeviceInfo:
         memory=total,
         free_memory=free,
         limits=limits,
-        visible_cards=checked(driver.cuDeviceGetCount()),
+        peers=tuple(_uuid(other) for other in _visible_cards() if _can_read(card, other)),
+        visible_cards=len(_visible_cards()),
     )

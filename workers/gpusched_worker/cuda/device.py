@@ -1,12 +1,15 @@
 """A card, through the driver API."""
 
+from collections.abc import Callable
+
 from cuda.bindings import driver
 
 from gpusched.errors import LaunchError, OutOfMemory
 from gpusched.protocol.jobs import Texture
 from gpusched.protocol.kernels import Binary
-from gpusched_worker.cuda import cards
+from gpusched_worker.cuda import cards, slabs
 from gpusched_worker.cuda.calls import checked, error_for
+from gpusched_worker.cuda.graph import CudaGraph
 from gpusched_worker.cuda.module import CudaModule
 from gpusched_worker.cuda.textures import Textures
 from gpusched_worker.device import Event, Stream
@@ -21,6 +24,7 @@ class CudaDevice:
     def __init__(self, name: str) -> None:
         card = cards.open_card(name)
         self.info = cards.read_info(card)
+        self._card = int(card)
         self._limits: dict[int, int] = {}
         self._textures = Textures()
         self._pool = checked(driver.cuDeviceGetDefaultMemPool(card))
@@ -68,6 +72,21 @@ class CudaDevice:
 
     def trim(self) -> None:
         checked(driver.cuMemPoolTrimTo(self._pool, 0))
+
+    def new_slab(self, size: int) -> int:
+        return slabs.create(self._card, size)
+
+    def map_slab(self, descriptor: int, size: int) -> int:
+        return slabs.map_for(self._card, descriptor, size)
+
+    def unmap_slab(self, address: int, size: int) -> None:
+        slabs.unmap(address, size)
+
+    def write_word(self, address: int, value: int, stream: Stream) -> None:
+        checked(driver.cuStreamWriteValue32(stream, address, value, 0))
+
+    def record_graph(self, enqueue: Callable[[], None], stream: Stream) -> CudaGraph:
+        return CudaGraph(enqueue, stream)
 
     def copy(self, target: int, source: int, size: int, stream: Stream) -> None:
         checked(driver.cuMemcpyAsync(target, source, size, stream))

@@ -1,0 +1,109 @@
+"""What a client brings: jobs, kernels and plans."""
+
+from gpusched.errors import Denied, Error, OutOfMemory, ProtocolError, Unavailable
+from gpusched.protocol import messages
+from gpusched.protocol.kernels import Binary
+from gpusched.protocol.messages import Problem
+from gpusched.scheduler import endings, order
+from gpusched.scheduler.costs import Speeds
+from gpusched.scheduler.events import ToClient
+from gpusched.scheduler.placement import may_ever_run
+from gpusched.scheduler.state import QUEUED, Array, Client, Kernel, Slices, State, Stretches, Task
+
+
+def add_kernel(client: Client, number: int, binaries: dict[str, Binary]) -> None:
+    infos = [binary.info for binary in binaries.values()]
+    client.kernels[number] = Kernel(
+        infos[0].name,
+        {target: [messages.Load(number, binary)] for target, binary in binaries.items()},
+        runs_alone=any(info.prints for info in infos),  # or jobs' lines could not be told apart
+    )
+
+
+def add_plan(state: State, client: Client, plan: messages.DefinePlan) -> messages.Answer:
+    parts = [client.kernels.get(number) for number in {launch.kernel for launch in plan.launches}]
+    loads = [part.loads for part in parts if part and part.loads and not part.is_plan]
+    if len(loads) < len(parts):
+        error = ProtocolError("A plan's kernel was not compiled through this client.")
+        return messages.Refused(plan.request, Problem.of(error))
+    number = next(state.ids)
+    own = messages.LoadPlan(number, plan.launches, plan.steps)
+    targets = {worker.target for worker in state.workers.values()}.intersection(*loads)
+    by_target = {t: [*(load for part in loads for load in part[t]), own] for t in targets}
+    client.kernels[number] = Kernel("The plan", by_target, runs_alone=True, is_plan=True)
+    return messages.Planned(plan.request, number)
+
+
+def admit(state: State, client: Client, submit: messages.Submit) -> None:
+    tasks, launches = client.tasks, submit.launches
+    if error := _refusal(state, client, submit):
+        refused = [job.id for job in submit.jobs if job.id not in tasks]
+        state.actions.append(ToClient(client.id, messages.Failed(refused, Problem.of(error))))
+        return
+    kernels = [client.kernels[launch.kernel] for launch in launches]
+    queues = [
+        state.queue((client, launch.devices, False), is_newcomer=not tasks) for launch in launches
+    ]
+    overheads = [launch.heap + (launch.fixed.memory if launch.fixed else 0) for launch in launches]
+    known_to_fit = [-1] * len(launches)
+    known_speeds: dict[tuple[int, int], Speeds] = {}
+    for job in submit.jobs:
+        index, memory = job.launch, job.memory
+        arrays: tuple[tuple[Array, int], ...] = ()
+        if job.resident:
+            arrays = tuple([(client.arrays[array], access) for _, array, access in job.resident])
+            memory += sum([array.charge for array in dict(arrays)])
+        launch, kernel = launches[index], kernels[index]
+        if (speeds := known_speeds.get((index, memory))) is None:
+            speeds = known_speeds[index, memory] = kernel.costs.speeds(launch, memory)
+        memory += overheads[index]
+        task = tasks[job.id] = Task(job, launch, kernel, speeds, memory, QUEUED, arrays)
+        for array, access in arrays:
+            array.holders += 1
+            order.link(task, array.history, access)
+        if job.extras:
+            for array_id, start, end, access in job.extras.stretches:
+                stretches = client.stretches.setdefault(array_id, Stretches())
+                order.link_stretch(task, stretches, start, end, access)
+            if kernel.is_plan:
+                task.slices = Slices(job.extras.repeat)
+
+        if task.failure:
+            endings.pass_on(state, client, task, task.failure)
+        elif memory > known_to_fit[index] and (error := why_unplaceable(state, task)):
+            endings.fail(state, client, task, Problem.of(error))
+        else:
+            known_to_fit[index] = max(memory, known_to_fit[index])
+            if task.blockers:
+                order.offer(state, client, task)
+            else:
+                queues[index].append(task)
+
+
+def _refusal(state: State, client: Client, submit: messages.Submit) -> Error | None:
+    if not all(launch.kernel in client.kernels for launch in submit.launches):
+        return ProtocolError("The kernel was not compiled through this client.")
+    ids = {job.id for job in submit.jobs if job.launch < len(submit.launches)}
+    if len(ids) < len(submit.jobs) or not client.tasks.keys().isdisjoint(ids):
+        return ProtocolError("A job has no launch, or the id of another unfinished one.")
+    if not client.arrays.keys() >= {use[1] for job in submit.jobs for use in job.resident}:
+        return ProtocolError("A job's resident array has been freed.")
+    if len(client.tasks) + len(ids) > state.max_jobs:
+        return Denied(f"A client may have {state.max_jobs:,} unfinished jobs (max_queued_jobs).")
+    return None
+
+
+def why_unplaceable(state: State, task: Task) -> Error | None:
+    most = -1
+    for worker in state.workers.values():
+        if may_ever_run(task, worker):
+            if task.memory <= worker.memory:
+                return None
+            most = max(most, worker.memory)
+    name = endings.title(task)
+    if most < 0:
+        return Unavailable(f"{name} can run on no working device. See client.devices().")
+    return OutOfMemory(
+        f"{name} needs {task.memory:,} bytes of device memory, and the largest device that can run "
+        f"it has {most:,}. Run it on smaller pieces."
+    )

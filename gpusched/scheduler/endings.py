@@ -1,0 +1,136 @@
+"""How a job leaves: finished, failed or cancelled. Or it comes back to be run again."""
+
+from concurrent.futures import CancelledError
+
+from gpusched.errors import DataLost
+from gpusched.protocol.jobs import TRANSFER, WRITE, Measured
+from gpusched.protocol.messages import Failed, Finished, Problem
+from gpusched.scheduler import order, storage
+from gpusched.scheduler.events import ToClient
+from gpusched.scheduler.state import (
+    BLOCKED,
+    QUEUED,
+    RUNNING,
+    SKIPPED,
+    Client,
+    Failure,
+    State,
+    Task,
+)
+
+_CANCELLED = Problem.of(CancelledError("The job was cancelled."))
+
+
+def title(task: Task) -> str:
+    return f"{task.kernel.name} ({task.launch.name})" if task.launch.name else task.kernel.name
+
+
+def finish(
+    state: State, client: Client, tasks: list[Task], worker: int, measured: Measured
+) -> None:
+    for task in tasks:
+        task.failure = None
+        if task.arrays:
+            note_writes(task)
+        _let_go(state, client, task)
+        order.end(state, client, task)
+    if client.present:
+        finished = Finished([task.job.id for task in tasks], worker, measured)
+        state.actions.append(ToClient(client.id, finished))
+
+
+def note_writes(task: Task) -> None:
+    for array, access in task.arrays:
+        if access & WRITE:
+            array.is_zero = False
+
+
+def _let_go(state: State, client: Client, task: Task) -> None:
+    del client.tasks[task.job.id]
+    for array, _ in task.arrays:
+        storage.let_go(state, array)
+    task.arrays = ()
+
+
+def spoil(task: Task, cause: str) -> None:
+    """The job may have half written its resident arrays."""
+    error = DataLost(
+        f"A resident array may be half written, because {title(task)} was interrupted. Fill it "
+        f"again with .set(). The cause: {cause}"
+    )
+    for array, access in task.arrays:
+        if access & WRITE:
+            array.lost, array.is_zero = Problem.of(error), False
+
+
+def cancel(state: State, client: Client, jobs: list[int]) -> None:
+    """A job that has gone to a device runs on. A plan stops after the repeats under way."""
+    for task in map(client.tasks.get, jobs):
+        if task and (task.stage is not RUNNING or task.slices):
+            fail_when_stopped(state, client, task, _CANCELLED)
+
+
+def fail_when_stopped(state: State, client: Client, task: Task, problem: Problem) -> None:
+    """At once, or for a running job, if it comes back unfinished."""
+    if task.job.id in client.tasks:
+        task.failure = Failure(problem, task.job.id, is_seen=problem is _CANCELLED)
+        client.failures[task.job.id] = task.failure
+        if task.stage is not RUNNING:
+            pass_on(state, client, task, task.failure)
+
+
+def fail(state: State, client: Client, task: Task, problem: Problem) -> None:
+    if task.stage is RUNNING:
+        order.on_stopped(task)
+    fail_when_stopped(state, client, task, problem)
+
+
+def pass_on(state: State, client: Client, first: Task, failure: Failure) -> None:
+    """Fail this job, and those that would have read what it was to write."""
+    first.failure, reached = failure, [first]
+    for task in reached:
+        for later, needs in task.later or ():
+            if needs and (
+                later.failure is None or (later.stage is SKIPPED and later.failure is not failure)
+            ):
+                later.failure = failure
+                if later.stage is not RUNNING:  # that one will come back from its context
+                    reached.append(later)
+    reports: dict[Problem, list[int]] = {}
+    failing = [task for task in reached if task.stage is not SKIPPED]
+    for task in failing:
+        reports.setdefault(_problem_of(task, failure), []).append(task.job.id)
+        if task.stage is QUEUED:
+            state.suspects[client.user] -= task.suspect
+        task.stage = SKIPPED
+        _let_go(state, client, task)
+    for task in [task for task in failing if not task.blockers]:
+        order.end(state, client, task)
+    if client.present:
+        cause = 0 if failure.is_seen else failure.job
+        state.actions += [
+            ToClient(client.id, Failed(ids, why, cause)) for why, ids in reports.items()
+        ]
+
+
+def _problem_of(task: Task, failure: Failure) -> Problem:
+    if task.job.id == failure.job:
+        return failure.problem
+    if task.launch.kernel == TRANSFER and task.arrays and (lost := task.arrays[0][0].lost):
+        return lost
+    kind, message = failure.problem.kind, failure.problem.message
+    return Problem(kind, f"A job that this one follows failed: {message}")
+
+
+def run_again(state: State, client: Client, tasks: list[Task]) -> None:
+    """Ahead of the client's other jobs, unless a failure has reached them meanwhile."""
+    for task in tasks:
+        order.on_stopped(task)
+    for task in tasks:
+        if task.stage is BLOCKED and not client.present:
+            cancel(state, client, [task.job.id])
+        elif task.stage is BLOCKED and task.failure:
+            pass_on(state, client, task, task.failure)
+    for task in reversed(tasks):
+        if task.stage is BLOCKED and not task.blockers:
+            state.enqueue(client, task, first=True)

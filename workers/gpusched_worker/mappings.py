@@ -1,0 +1,88 @@
+"""Clients' segments and resident arrays' slabs, each mapped when a run first names it."""
+
+import contextlib
+import mmap
+import os
+import socket
+from typing import NamedTuple
+
+from gpusched.errors import OutOfMemory, ProtocolError
+from gpusched.protocol import messages, side
+from gpusched.protocol.jobs import OFFSET_BITS, Home
+from gpusched.protocol.memory import address_of, create_segment
+from gpusched_worker.device import Device
+
+_OFFSET_MASK = (1 << OFFSET_BITS) - 1
+
+
+class Mapping(NamedTuple):
+    address: int
+    size: int
+    pinned: bool
+    host_memory: mmap.mmap | None
+
+
+class Mappings:
+    def __init__(self, device: Device, side_socket: socket.socket) -> None:
+        self._device, self._side_socket = device, side_socket
+        self._segments: dict[int, Mapping] = {}
+        self._slabs: dict[int, Mapping] = {}
+
+    def address(self, place: int, size: int) -> int:
+        mapping, offset = self._segment(place), place & _OFFSET_MASK
+        if offset + size > mapping.size:
+            raise ProtocolError("A job names memory past the end of its segment.")
+        return mapping.address + offset
+
+    def is_pinned(self, place: int) -> bool:
+        return self._segment(place).pinned
+
+    def address_of_home(self, home: Home) -> int:
+        if home.slab not in self._slabs:
+            self._slabs[home.slab] = self._map(home.slab, home)
+        return self._slabs[home.slab].address + home.offset
+
+    def is_slab(self, number: int) -> bool:
+        return number in self._slabs
+
+    def release(self, number: int) -> None:
+        if not (mapping := self._segments.pop(number, None) or self._slabs.pop(number, None)):
+            return
+        if mapping.pinned:
+            self._device.unpin(mapping.address)
+        if mapping.host_memory is None:
+            self._device.unmap_slab(mapping.address, mapping.size)
+        else:
+            mapping.host_memory.close()
+
+    def _segment(self, place: int) -> Mapping:
+        number = place >> OFFSET_BITS
+        return self._segments.get(number) or self._segments.setdefault(number, self._map(number))
+
+    def _map(self, number: int, home: Home | None = None) -> Mapping:
+        shared, descriptors = side.ask(self._side_socket, messages.Fetch(number))
+        try:
+            if home and not descriptors:
+                make = create_segment if home.on_host else self._device.new_slab
+                descriptors.append(make(home.slab_size))
+                keep = messages.Keep(number, home.slab_size, home.on_host)
+                shared, kept = side.ask(self._side_socket, keep, *descriptors)
+                descriptors += kept
+            assert isinstance(shared, messages.Shared)
+            if home and not home.on_host:
+                address = self._device.map_slab(descriptors[-1], shared.size)
+                return Mapping(address, shared.size, False, None)
+            return self._map_host(descriptors[-1], shared)
+        except OSError as error:
+            raise OutOfMemory(f"The host cannot provide shared memory: {error.strerror}.") from None
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+    def _map_host(self, descriptor: int, shared: messages.Shared) -> Mapping:
+        memory = mmap.mmap(descriptor, shared.size)
+        if shared.pinned:
+            with contextlib.suppress(OutOfMemory):  # copies still work, only more slowly
+                self._device.pin(address_of(memory), shared.size)
+                return Mapping(address_of(memory), shared.size, True, memory)
+        return Mapping(address_of(memory), shared.size, False, memory)

@@ -1,0 +1,73 @@
+"""Plans: recorded launches, replayed as graphs."""
+
+from collections.abc import Hashable
+from time import monotonic
+
+from gpusched.protocol.jobs import Measured
+from gpusched.protocol.messages import LoadPlan, Run
+from gpusched_worker.device import Graph
+from gpusched_worker.kernels import Launcher
+from gpusched_worker.lanes import Lane
+from gpusched_worker.work import Resources, Steps, Work
+
+_GRAPH_LAUNCHES = 200  # a short plan repeats within one graph, whose own launch then costs little
+
+
+class Plan:
+    def __init__(self, loaded: LoadPlan) -> None:
+        self.launches, self.steps = loaded.launches, loaded.steps
+        self.graphs: dict[int, Graph] = {}  # by how many repeats each holds
+        self.addresses: list[int] = []  # of the arrays, when those were recorded
+
+    def close(self) -> None:
+        while self.graphs:
+            self.graphs.popitem()[1].close()
+
+
+class Replay(Work):
+    def __init__(self, shared: Resources, lane: Lane, run: Run, plan: Plan) -> None:
+        super().__init__(shared, lane, run.run)
+        self._run, self._plan = run, plan
+
+    def perform(self) -> Steps[Measured]:
+        run, plan, lane = self._run, self._plan, self.lane
+        launcher = Launcher(self.shared.kernels, plan.launches, self.stream, is_recorded=True)
+        addresses = yield from self.addresses(run.homes.values())
+        launcher.place(run.homes, addresses)
+        yield from self.follow(run.after)
+        if any(kernel.info.prints for kernel in launcher.kernels):
+            yield from self.take_printer()
+        if addresses != plan.addresses:
+            plan.close()
+            plan.addresses = addresses
+        unrolled = -(-_GRAPH_LAUNCHES // max(len(plan.steps), 1))
+        counts = zip((unrolled, 1), divmod(run.repeat if plan.steps else 0, unrolled), strict=True)
+        graphs = [(self._graph(launcher, repeats), count) for repeats, count in counts if count]
+
+        gates: list[Hashable] = [kernel for kernel in launcher.kernels if kernel.variables]
+        for gate in gates:
+            lane.queue_at(gate)
+        self.note_progress(1)
+        self.has_effects = True
+        started = lane.mark()
+        for graph, count in graphs:
+            for _ in range(count):
+                graph.launch(self.stream)
+        self.note_progress(2)
+        ended = self.shared.computed[self.id] = lane.mark()
+        for gate in gates:
+            lane.hold(gate, ended)
+        yield from self.until(ended)
+        seconds = self.device.elapsed(started, ended)
+        return Measured(monotonic(), 0.0, 0.0, [(1, seconds)], self.printed())
+
+    def _graph(self, launcher: Launcher, repeats: int) -> Graph:
+        plan = self._plan
+
+        def enqueue() -> None:
+            for step in plan.steps * repeats:
+                launcher.start(step, ())
+
+        if repeats not in plan.graphs:
+            plan.graphs[repeats] = self.device.record_graph(enqueue, self.stream)
+        return plan.graphs[repeats]

@@ -13,3 +13,12 @@ extern "C" __global__ void churn(int rounds, unsigned* out) {
     for (int round = 0; round < rounds; round++) state = state * 1664525 + 1013904223;
     out[threadIdx.x] = state;
 }
+
+extern "C" __global__ void increment(int* counts) { counts[threadIdx.x] += 1; }
+
+extern "C" __global__ void decrement_twice(int* counts) { counts[threadIdx.x] -= 2; }
+
+extern "C" __global__ void linger(long long ticks, int* count) {
+    for (long long start = clock64(); clock64() - start < ticks;) {}
+    *count += 1;
+}

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.work import averages, frames, jobs_a_second, median_seconds
+from benchmarks.work import a_second, averages, frames, median_seconds, require
 
 BIG = 1 << 26  # floats in 256 MiB
 Measure = Callable[[Any, float], float]  # from a system and a time budget
@@ -47,7 +47,29 @@ def _bandwidth(method: str) -> Measure:
 def _rate(method: str, floats: int | None) -> Measure:
     def measure(system: Any, budget: float) -> float:
         work = averages(floats) if floats else frames()
-        return jobs_a_second(getattr(system, method)(work), work, budget)
+        return a_second(
+            getattr(system, method)(work), lambda n, out: work.check(n - 1, out), budget
+        )
+
+    return measure
+
+
+def _chain(method: str, step: float = 1) -> Measure:
+    def check(launches: int, counts: Any) -> None:
+        require(counts == launches * step)
+
+    return lambda system, budget: a_second(getattr(system, method)(), check, budget)
+
+
+def _transfer(method: str) -> Measure:
+    def measure(system: Any, budget: float) -> float:
+        array = averages(BIG).cases[0]["a"]
+        action, fetch = getattr(system, method)(array)
+        return (
+            array.nbytes
+            / 1e9
+            / median_seconds(action, lambda got: require(fetch(got) == array), budget)
+        )
 
     return measure
 
@@ -76,6 +98,15 @@ ROWS = (
         "submit", "The same job, `submit` each", "/s", 25_000, _rate("submitter", 1024), on_cpu=True
     ),
     Row("map", "The same job through `map`", "/s", 75_000, _rate("mapper", 1024), on_cpu=True),
+    Row(
+        "chain",
+        "Chain of small launches on resident data",
+        "/s",
+        40_000,
+        _chain("chainer"),
+        on_cpu=True,
+    ),
+    Row("plan", "The same chain as a plan", "/s", 700_000, _chain("planner"), "planner"),
     Row("frames", "1080p RGBA frames to grey, ordinary arrays", "/s", 2000, _rate("mapper", None)),
     Row(
         "frames-pinned",
@@ -101,6 +132,24 @@ ROWS = (
         None,
         _bandwidth("in_place_caller"),
         "in_place_caller",
+    ),
+    Row("put", "`put` 256 MiB", "GB/s", 20, _transfer("putter"), "putter"),
+    Row("get", "`get` 256 MiB", "GB/s", 20, _transfer("getter"), "getter"),
+    Row(
+        "busy",
+        "Card busy on a chain of 1 ms kernels",
+        "%",
+        97,
+        lambda system, _: system.busy(),
+        "busy",
+    ),
+    Row(
+        "chain-mixed",
+        "Chain of two kernels in turn",
+        "/s",
+        None,
+        _chain("alternator", -0.5),
+        "alternator",
     ),
     Row("trip-30k", "Round trip, 30,000 floats", "µs", None, _round_trip(30_000), on_cpu=True),
     Row("trip-700k", "Round trip, 700,000 floats", "µs", None, _round_trip(700_000)),

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+COUNTERS = 256  # that a chain increments
 SOURCE = Path(__file__).with_name("kernels.cu")
 
 
@@ -25,8 +26,7 @@ class Work:
         return (self.cases[index % len(self.cases)] for index in range(count))
 
     def check(self, index: int, output: Array) -> None:
-        if not np.array_equal(output, self.expected[index % len(self.cases)]):
-            raise AssertionError(f"{self.kernel} gave a wrong result")
+        require(np.array_equal(output, self.expected[index % len(self.cases)]))
 
 
 def on_host(kernel: str, *arrays: Array) -> Array:
@@ -68,16 +68,21 @@ def median_seconds(action: Callable[[], Any], check: Callable[[Any], None], budg
     return statistics.median(times)
 
 
-def jobs_a_second(run_many: Callable[[int], Array], work: Work, budget: float) -> float:
-    """`run_many` gives its last job's output. The count grows until a round takes a while."""
+def a_second(
+    run_many: Callable[[int], Any], check: Callable[[int, Any], None], budget: float
+) -> float:
+    """How many jobs `run_many` does in a second. Their count grows until a round takes a while."""
     count = 16
     run_many(count)
-    while count < 50_000:
+    while count < 500_000:
         start = perf_counter()
         run_many(count)
         if perf_counter() - start > budget / 6:
             break
         count *= 2
-    return count / median_seconds(
-        lambda: run_many(count), lambda out: work.check(count - 1, out), budget
-    )
+    return count / median_seconds(lambda: run_many(count), lambda out: check(count, out), budget)
+
+
+def require(is_right: Any) -> None:
+    if not np.all(is_right):
+        raise AssertionError("a result is wrong")

@@ -6,7 +6,6 @@ from typing import Any
 from distributed import Client
 
 from benchmarks.systems import cupy
-from benchmarks.work import Array
 
 
 class System(cupy.System):
@@ -19,11 +18,11 @@ class System(cupy.System):
             n_workers=1, threads_per_worker=1, dashboard_address=None, host="127.0.0.1"
         )
 
-    def start(self, kernel: str, case: dict[str, Array]) -> Any:
-        return self.client.submit(cupy.compute, self.on_card, kernel, *case.values(), pure=False)
+    def start(self, request: tuple[Any, ...], after: Any = None) -> Any:
+        return self.client.submit(cupy.apply, request, after, pure=False)
 
-    def finish(self, started: Any) -> Array:
-        return started.result()  # type: ignore[no-any-return]
+    def finish(self, started: Any) -> Any:
+        return started.result()
 
     def close(self) -> None:
         self.client.shutdown()

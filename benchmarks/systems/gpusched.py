@@ -5,11 +5,12 @@ import tempfile
 from collections import deque
 from collections.abc import Callable
 from time import perf_counter, perf_counter_ns, sleep
+from typing import Any
 
 import numpy as np
 
 import gpusched_client as gs
-from benchmarks.work import SOURCE, Array, Work, averages
+from benchmarks.work import COUNTERS, SOURCE, Array, Work, averages, require
 
 
 class System:
@@ -68,6 +69,54 @@ class System:
     def pinned_mapper(self, work: Work) -> Callable[[int], Array]:
         cases = [{name: self._pinned(array) for name, array in case.items()} for case in work.cases]
         return self.mapper(Work(work.kernel, cases, work.expected))
+
+    def chainer(self, names: tuple[str, ...] = ("increment",)) -> Callable[[int], Array]:
+        launches = [self.client.kernel(SOURCE, name)[1, COUNTERS] for name in names]
+
+        def run(count: int) -> Array:
+            counts = self.client.zeros(COUNTERS, np.int32)
+            for launch in launches * (count // len(launches)):
+                launch.submit(counts)
+            return counts.get()
+
+        return run
+
+    def alternator(self) -> Callable[[int], Array]:
+        return self.chainer(("increment", "decrement_twice"))
+
+    def planner(self) -> Callable[[int], Array]:
+        counts = self.client.zeros(COUNTERS, np.int32)
+        with self.client.plan() as plan:
+            for _ in range(16):
+                self.client.kernel(SOURCE, "increment")[1, COUNTERS](counts)
+
+        def run(count: int) -> Array:
+            counts.set(0)
+            plan.run(count // 16, progress=False)
+            return counts.get()
+
+        return run
+
+    def putter(self, array: Array) -> tuple[Callable[[], Any], Callable[[Any], Array]]:
+        def put() -> gs.DeviceArray:
+            resident = self.client.put(array)
+            resident.get(-1)  # until it has arrived
+            return resident
+
+        return put, np.asarray
+
+    def getter(self, array: Array) -> tuple[Callable[[], Any], Callable[[Any], Array]]:
+        return self.client.put(array).get, np.asarray
+
+    def busy(self) -> float:
+        """The kernels' own times, in percent of the time from the first submit to the last result."""
+        linger, count = self.client.kernel(SOURCE, "linger")[1, 1], self.client.zeros(1, np.int32)
+        sample = min(linger(10_000_000, count).timings.kernel for _ in range(10))
+        start = perf_counter()
+        jobs = [linger.submit(int(10_000 / sample), count) for _ in range(1000)]
+        require(count.get() == 1010)
+        elapsed = perf_counter() - start
+        return 100 * sum(job.result().timings.kernel for job in jobs) / elapsed
 
     def recover(self) -> float:
         work = averages(1024)

@@ -8,12 +8,11 @@ os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 import ray
 
 from benchmarks.systems import cupy
-from benchmarks.work import Array
 
 
 class Actor:
-    def compute(self, request: tuple[Any, ...]) -> Array:
-        return cupy.compute(*request)
+    def apply(self, request: tuple[Any, ...]) -> Any:
+        return cupy.apply(request)
 
 
 class System(cupy.System):
@@ -32,11 +31,11 @@ class System(cupy.System):
         )
         self.actor = ray.remote(num_gpus=cards)(Actor).remote()
 
-    def start(self, kernel: str, case: dict[str, Array]) -> Any:
-        return self.actor.compute.remote((self.on_card, kernel, *case.values()))
+    def start(self, request: tuple[Any, ...], after: Any = None) -> Any:
+        return self.actor.apply.remote(request)
 
-    def finish(self, started: Any) -> Array:
-        return ray.get(started)  # type: ignore[no-any-return]
+    def finish(self, started: Any) -> Any:
+        return ray.get(started)
 
     def close(self) -> None:
         ray.shutdown()

@@ -1,9 +1,9 @@
 """The same actor behind a compiled graph, which is Ray's fastest way to call one."""
 
+from copy import copy
 from typing import Any
 
 from benchmarks.systems import ray as plain
-from benchmarks.work import Array
 
 
 class System(plain.System):
@@ -14,10 +14,10 @@ class System(plain.System):
 
         super().__init__(devices)
         with InputNode() as request:
-            self.graph = self.actor.compute.bind(request).experimental_compile()
+            self.graph = self.actor.apply.bind(request).experimental_compile()
 
-    def start(self, kernel: str, case: dict[str, Array]) -> Any:
-        return self.graph.execute((self.on_card, kernel, *case.values()))
+    def start(self, request: tuple[Any, ...], after: Any = None) -> Any:
+        return self.graph.execute(request)
 
-    def finish(self, started: Any) -> Array:
-        return super().finish(started).copy()  # the channel stalls while a result lies in it
+    def finish(self, started: Any) -> Any:
+        return copy(super().finish(started))  # the channel stalls while a result lies in it

@@ -19,6 +19,7 @@ class Job(Future[Result]):
     """A `concurrent.futures.Future` that can also be awaited."""
 
     _unread: "weakref.finalize[..., Job] | None" = None
+    _value: Result | None = None
     id = cause = 0
     repeats = 0  # that a plan has completed so far
 
@@ -27,6 +28,8 @@ class Job(Future[Result]):
         self._session, self.names, self._is_plan = session, names, is_plan
 
     def result(self, timeout: float | None = None) -> Result:
+        if self._value is not None:  # without the future's lock, which is slow to take
+            return self._value
         self._wait(timeout)
         return super().result(0)
 
@@ -50,6 +53,10 @@ class Job(Future[Result]):
         import asyncio  # slow to load, and then already loaded
 
         return asyncio.wrap_future(self).__await__()
+
+    def succeed(self, result: Result) -> None:
+        self.set_result(result)
+        self._value = result
 
     def fail(self, error: Exception) -> None:
         if isinstance(error, CancelledError):

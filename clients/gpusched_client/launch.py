@@ -79,7 +79,7 @@ class Launch:
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Result:
         """Run, and wait. What the kernel writes lands in the arrays that were passed."""
-        binder, staged = self.kernel.binder, Staged(self)
+        binder, staged = self.kernel.binder, Staged([self])
         if (
             self.send(self.described, binder.pack(arguments, keywords), staged, is_call=True)
             is None
@@ -89,7 +89,7 @@ class Launch:
 
     def submit(self, /, *arguments: Any, **keywords: Any) -> Job:
         """Queue a job. Ordinary arrays are taken as they are now, and never changed."""
-        binder, staged = self.kernel.binder, Staged(self)
+        binder, staged = self.kernel.binder, Staged([self])
         job = staged.job = Job(self.session, binder.names)
         if (
             self.send(self.described, binder.pack(arguments, keywords), staged, is_call=False)

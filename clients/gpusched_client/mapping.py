@@ -50,7 +50,7 @@ class _Map:
         launch.session.check_open()
         self._launch, self._session = launch, launch.session
         (block, uses), self._left = launch.kernel.binder.split(fixed)
-        self._snapshots = Staged(launch)  # no job: it holds the fixed arrays as they are now
+        self._snapshots = Staged([launch])  # no job: it holds the fixed arrays as they are now
         self._start = block, [use for use in uses if not self._fix(use)]
         self._described = launch.described
         if self._snapshots.rows:
@@ -109,7 +109,7 @@ class _Map:
 
         try:
             for item in items:
-                staged = Staged(self)
+                staged = Staged([self])
                 try:
                     has_left = launch.send(
                         self._described, complete(start, left, item), staged, False

@@ -14,6 +14,7 @@ from gpusched_client.interrupts import HeldInterrupts
 
 _BATCH_JOBS = 64
 _BATCH_SECONDS = 0.0005
+_BURST_SECONDS = 0.004
 _URGENT_BYTES = 1 << 20
 _HOUSEKEEPING_SECONDS = 5.0
 
@@ -43,8 +44,8 @@ class Outbox:
             self._indices[id(launch)] = index
         return self._batch.jobs, index
 
-    def flush_if_due(self, job: Job, now: float) -> bool:
-        is_due = now - self._last_sent > _BATCH_SECONDS or job.memory > _URGENT_BYTES
+    def flush_if_due(self, job: Job, now: float, is_only_job: bool) -> bool:
+        is_due = is_only_job or now - self._last_sent > _BATCH_SECONDS or job.memory > _URGENT_BYTES
         if is_due or len(self._batch.jobs) >= _BATCH_JOBS:
             self.flush()
             return True
@@ -82,8 +83,12 @@ class Outbox:
         while not self._socket.closed:
             try:
                 self._alarms.get(timeout=_HOUSEKEEPING_SECONDS)
-                sleep(_BATCH_SECONDS)
             except Empty:
                 self._housekeeping()
+            seen = self._last_sent
+            sleep(_BATCH_SECONDS)
+            # While a caller keeps flushing, waking this thread would only take the GIL from it.
+            while seen != (seen := self._last_sent) and monotonic() - seen < 2 * _BATCH_SECONDS:
+                sleep(_BURST_SECONDS)
             self._is_alarm_set = False
             self.flush()

@@ -92,7 +92,7 @@ class Plan:
             raise LaunchError(
                 "A plan runs after its `with` block has ended, and outside any other."
             )
-        staged, pool = Staged(self), session.stager.pool
+        staged, pool = Staged([self]), session.stager.pool
         staged.more().repeat = whole_number("repeat", repeat, 1 << 48)
         staged.resident = tuple(
             (0, a.number_in(pool), access) for a, access in self._accesses.items()

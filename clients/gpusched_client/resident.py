@@ -141,7 +141,7 @@ class DeviceArray(Resident):
         return chosen.start * row, (len(chosen), *self._shape[1:]), len(chosen) * row
 
     def _transfer(self, use: Use, access: int) -> Staged:
-        session, staged = self._session, Staged(self._client)
+        session, staged = self._session, Staged([self._client])
         session.check_open()
         use.is_exact = True
         staged.resident = ((0, self.number_in(session.stager.pool), access),)

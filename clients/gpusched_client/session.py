@@ -120,8 +120,15 @@ class Session:
                 if len(unfinished) < self._max_jobs:
                     staged.id = number = next(self._ids)
                     batch, index = outbox.batch_for(launch)
-                    arrays = staged.rows, staged.memory, staged.resident, staged.extras
-                    job = jobs.Job(number, index, parameters, *arrays)
+                    job = jobs.Job(
+                        number,
+                        index,
+                        parameters,
+                        staged.rows,
+                        staged.memory,
+                        staged.resident,
+                        staged.extras,
+                    )
                     # Python runs signal handlers only at calls and loops, so Ctrl-C cannot part these.
                     unfinished[number] = staged
                     self._bytes += staged.size
@@ -131,7 +138,7 @@ class Session:
                     batch.append(job)
                     if future is not None:
                         self._inbox.attend_soon()
-                    return outbox.flush_if_due(job, staged.submitted)
+                    return outbox.flush_if_due(job, staged.submitted, len(unfinished) == 1)
             self.await_credit()
 
     def new_number(self) -> int:
@@ -183,7 +190,7 @@ class Session:
         return outcome if isinstance(outcome, Exception) else Unavailable(self.ended)
 
     def _await_turn(self, stretch: Stretch, access: int) -> None:
-        staged = Staged(stretch.owner)
+        staged = Staged([stretch.owner])
         staged.more().stretches.append((stretch.owner.number, stretch.start, stretch.end, access))
         self.submit(jobs.Launch(jobs.TRANSFER), b"", staged)
         self.await_result(staged, [])
@@ -234,7 +241,7 @@ class Session:
                     result = self.result_of(staged, job.names, write_back=False)
                 except MemoryError as error:
                     result = error
-                job.fail(result) if isinstance(result, Exception) else job.set_result(result)
+                job.fail(result) if isinstance(result, Exception) else job.succeed(result)
 
     def _needs_attention(self) -> bool:
         return bool(self._futures or self._resolved or self._is_leaving) and not self._has_gone

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpusched.errors import ArgumentError
-from gpusched.protocol.jobs import ABANDONED, ARRAY, READ, SMALL_BYTES, WRITE, aligned
+from gpusched.protocol.jobs import ABANDONED, ALIGNMENT, ARRAY, READ, SMALL_BYTES, WRITE, aligned
 from gpusched_client import copies
 from gpusched_client.markers import Array
 from gpusched_client.overlaps import merge_aliases
@@ -81,7 +81,7 @@ class Stager:
 
     def _stage_small(self, staged: Staged, use: Use, pages: dict[int, Page]) -> None:
         access, size, source, target = use.access, use.size, use.source, 0
-        padded = aligned(size)
+        padded = (size + ALIGNMENT - 1) & -ALIGNMENT or ALIGNMENT
         if access & READ and not source:
             if (page := pages.get(access)) is None or page.next + padded > page.end:
                 page = pages[access] = Page(self.pool.take(_PAGE_BYTES))

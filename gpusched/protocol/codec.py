@@ -1,5 +1,6 @@
 """Messages to msgpack and back. What arrives is checked against the types that may arrive."""
 
+import threading
 from typing import Any, Generic, TypeVar
 
 import msgpack
@@ -12,8 +13,16 @@ _BINARY = (bytes, bytearray)
 T = TypeVar("T")
 
 
+class _Packers(threading.local):
+    def __init__(self) -> None:
+        self.pack = msgpack.Packer().pack
+
+
+_packers = _Packers()
+
+
 def encode(message: object) -> bytes:
-    packed: bytes = msgpack.packb(msgspec.to_builtins(message, builtin_types=_BINARY))
+    packed: bytes = _packers.pack(msgspec.to_builtins(message, builtin_types=_BINARY))
     return packed
 
 

@@ -1,6 +1,7 @@
 """The worker: starts and ends one device's contexts. It runs no user code, so it always answers."""
 
 import os
+import select
 import signal
 import sys
 
@@ -10,7 +11,6 @@ from gpusched.processes import describe_exit, die_with, spawn, take_orders
 from gpusched.protocol import messages, sockets
 from gpusched.protocol.codec import Decoder, encode
 from gpusched_worker import progress
-from gpusched_worker.device import FAULT_STATUS
 
 _REASON_BYTES = 2000
 # How a kernel on the CPU device takes its process down.
@@ -28,24 +28,32 @@ class ContextProcess:
     def __init__(self, token: bytes, address: str, device: str) -> None:
         self.token = token
         self._stderr = os.memfd_create("stderr")  # a failed assert's text arrives here
-        self._board = board = progress.create_board()
-        orders = {"address": address, "device": device, "token": token.decode(), "board": board}
-        self.process = spawn("gpusched_worker.context", orders, self._stderr, (board,))
-        self.descriptor = os.pidfd_open(self.process.pid)
+        self._board = progress.create_board()
+        # A ruined context says so here, since ending a CUDA process takes a tenth of a second.
+        self.ruined = os.eventfd(0)
+        orders = {"address": address, "device": device, "token": token.decode()}
+        shared = {"board": self._board, "ruined": self.ruined}
+        self.process = spawn(
+            "gpusched_worker.context", orders | shared, self._stderr, (*shared.values(),)
+        )
+        self.exited = os.pidfd_open(self.process.pid)
 
-    def reap(self) -> messages.ContextExited:
-        status = self.process.wait()
+    def last_words(self) -> messages.ContextExited:
+        is_ruined = bool(select.select([self.ruined], [], [], 0)[0])
+        status = 0 if is_ruined else self.process.wait()
         start = max(0, os.fstat(self._stderr).st_size - _REASON_BYTES)
         lines = os.pread(self._stderr, _REASON_BYTES, start).decode(errors="replace").splitlines()
-        reached = progress.read_board(self._board)
-        for descriptor in (self._stderr, self._board, self.descriptor):
-            os.close(descriptor)
         if status in _FAULT_SIGNALS:
             lines.append(_FAULT_SIGNALS[status])
         elif status < 0 or not lines:
             lines.append(f"the context {describe_exit(status)}.")
-        faulted = status == FAULT_STATUS or status in _FAULT_SIGNALS
-        return messages.ContextExited(self.token, faulted, "\n".join(reversed(lines[-2:])), reached)
+        faulted, reason = is_ruined or status in _FAULT_SIGNALS, "\n".join(reversed(lines[-2:]))
+        return messages.ContextExited(self.token, faulted, reason, progress.read_board(self._board))
+
+    def close(self) -> None:
+        self.process.wait()
+        for descriptor in (self._stderr, self._board, self.ruined, self.exited):
+            os.close(descriptor)
 
 
 def main() -> None:
@@ -56,18 +64,24 @@ def main() -> None:
     decoder = Decoder[messages.ToWorker](messages.ToWorker)
     poller = zmq.Poller()
     poller.register(socket, zmq.POLLIN)
-    contexts: dict[int, ContextProcess] = {}
+    contexts: dict[int, ContextProcess] = {}  # by each descriptor that is watched
     socket.send(encode(messages.Ready()))
     try:
         while True:
             ready, _ = poller.poll()[0]
             if ready is not socket:
-                poller.unregister(ready)
-                socket.send(encode(contexts.pop(ready).reap()))
+                context = contexts[ready]
+                if contexts.pop(context.ruined, None):
+                    poller.unregister(context.ruined)
+                    socket.send(encode(context.last_words()))
+                if ready == context.exited:
+                    poller.unregister(ready)
+                    contexts.pop(ready).close()
             elif isinstance(message := decoder.decode(socket.recv()), messages.StartContext):
                 context = ContextProcess(message.token, orders["address"], orders["device"])
-                contexts[context.descriptor] = context
-                poller.register(context.descriptor, zmq.POLLIN)
+                for descriptor in (context.ruined, context.exited):
+                    contexts[descriptor] = context
+                    poller.register(descriptor, zmq.POLLIN)
             else:
                 for context in contexts.values():
                     if context.token == message.token:

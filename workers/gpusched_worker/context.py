@@ -10,7 +10,7 @@ from gpusched.errors import Error
 from gpusched.processes import die_with, take_orders
 from gpusched.protocol import messages, side, sockets
 from gpusched.protocol.codec import Decoder, encode
-from gpusched_worker.device import FAULT_STATUS, Device, Ruined
+from gpusched_worker.device import Device, Ruined
 from gpusched_worker.mappings import Mappings
 from gpusched_worker.pipeline import Pipeline
 from gpusched_worker.progress import Board
@@ -70,7 +70,9 @@ def main() -> None:
         serve(orders["address"], orders["token"].encode(), orders["device"], orders["board"])
     except (Ruined, Error) as error:
         print(error, file=sys.stderr, flush=True)
-        os._exit(FAULT_STATUS if isinstance(error, Ruined) else 1)
+        if isinstance(error, Ruined):
+            os.eventfd_write(orders["ruined"], 1)
+        os._exit(1)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ from gpusched.protocol.devices import DeviceInfo
 from gpusched.protocol.jobs import Launch, Texture
 from gpusched.protocol.kernels import Binary
 
-FAULT_STATUS = 70  # with which a context exits once a kernel has ruined it
 Stream = Any
 Event = Any
 

@@ -9,7 +9,7 @@ from time import perf_counter, sleep
 import gpusched_client as gs
 from benchmarks.simulation import Simulation
 from benchmarks.work import SOURCE, require
-from gpusched.protocol.sockets import CORES
+from gpusched.protocol.spinning import CORES
 
 _JOB_SECONDS = 0.001  # too long to be batched, so each job is placed by itself
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpusched.protocol.sockets import CORES
+from gpusched.protocol.spinning import CORES
 from gpusched_client.markers import Array
 
 THREADS = max(1, min(12, CORES - 4), min(CORES, 2))

@@ -8,12 +8,13 @@ import math
 import socket
 import threading
 from collections.abc import Callable
+from functools import partial
 from threading import get_ident
 from time import monotonic, sleep
 
 import zmq
 
-from gpusched.protocol import messages, sockets
+from gpusched.protocol import messages, sockets, spinning
 from gpusched.protocol.codec import Decoder
 from gpusched_client.interrupts import HeldInterrupts
 
@@ -99,11 +100,14 @@ class Inbox:
 
     def _read(self, deadline: float | None, spin: bool) -> bool:
         """Handle one message, unless the deadline comes first."""
-        spin = spin and (deadline is None or deadline - monotonic() > sockets.SPIN_SECONDS)
-        has_message = (sockets.spin_until_readable if spin else sockets.is_readable)(self._socket)
+        is_readable = partial(sockets.is_readable, self._socket)
+        seconds = spinning.BUSY_SPIN_SECONDS
+        if deadline is not None:
+            seconds = min(seconds, deadline - monotonic())
+        has_message = spinning.spin(is_readable, seconds) if spin and seconds > 0 else is_readable()
         if not has_message:
             left = None if deadline is None else min(max(deadline - monotonic(), 0), 1e6)
-            if not self._poller.poll(None if left is None else math.ceil(left * 1000)):
+            if left == 0 or not self._poller.poll(None if left is None else math.ceil(left * 1000)):
                 return False
             has_message = sockets.is_readable(self._socket)
         try:

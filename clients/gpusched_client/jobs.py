@@ -1,10 +1,11 @@
 """The future that `submit` returns."""
 
-import contextlib
 import logging
+import threading
 import weakref
 from collections.abc import Generator
 from concurrent.futures import CancelledError, Future
+from time import sleep
 from typing import TYPE_CHECKING, Any
 
 from gpusched_client.results import Result
@@ -15,21 +16,38 @@ if TYPE_CHECKING:
 _log = logging.getLogger("gpusched")
 
 
+class _Guard(type(threading.RLock())):  # type: ignore[misc]
+    """Stands in for a future's Condition, which costs a fifth of a small job to make.
+
+    Nobody waits on it: a job's waiter reads the socket instead.
+    """
+
+    __slots__ = ()
+
+    def notify_all(self) -> None:
+        pass
+
+    def wait(self, timeout: float) -> None:
+        pass
+
+
 class Job(Future[Result]):
     """A `concurrent.futures.Future` that can also be awaited."""
 
     _unread: "weakref.finalize[..., Job] | None" = None
-    _value: Result | None = None
     id = cause = 0
     repeats = 0  # that a plan has completed so far
 
     def __init__(self, session: "Session", names: list[str], is_plan: bool = False) -> None:
-        super().__init__()
+        self._condition, self._state = _Guard(), "PENDING"  # and the rest of Future.__init__
+        self._result = self._exception = None
+        self._waiters: list[Any] = []
+        self._done_callbacks: list[Any] = []
         self._session, self.names, self._is_plan = session, names, is_plan
 
     def result(self, timeout: float | None = None) -> Result:
-        if self._value is not None:  # without the future's lock, which is slow to take
-            return self._value
+        if self._result is not None:
+            return self._result
         self._wait(timeout)
         return super().result(0)
 
@@ -54,10 +72,6 @@ class Job(Future[Result]):
 
         return asyncio.wrap_future(self).__await__()
 
-    def succeed(self, result: Result) -> None:
-        self.set_result(result)
-        self._value = result
-
     def fail(self, error: Exception) -> None:
         if isinstance(error, CancelledError):
             super().cancel()
@@ -76,5 +90,5 @@ class Job(Future[Result]):
 
     def await_resolution(self) -> None:
         """Another thread may be about to resolve it."""
-        with contextlib.suppress(CancelledError):
-            super().exception()
+        while not self.done():
+            sleep(1e-4)

@@ -6,15 +6,15 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from time import monotonic, sleep
 
-from gpusched.protocol import messages
+from gpusched.protocol import messages, spinning
 from gpusched.protocol.codec import encode
 from gpusched.protocol.jobs import Job, Launch
 from gpusched.protocol.sockets import Socket
 from gpusched_client.interrupts import HeldInterrupts
 
-_BATCH_JOBS = 64
-_BATCH_SECONDS = 0.0005
-_BURST_SECONDS = 0.004
+_BATCH_JOBS = 128
+_BATCH_SECONDS = 0.001
+_BURST_JOBS, _BURST_SECONDS = 8, 0.004
 _URGENT_BYTES = 1 << 20
 _HOUSEKEEPING_SECONDS = 5.0
 
@@ -26,7 +26,7 @@ class Outbox:
         self._messages: deque[messages.Message] = deque()
         self._batch = messages.Submit([], [])
         self._indices: dict[int, int] = {}  # of the batch's launches, by their identity
-        self._last_sent = 0.0
+        self._last_sent, self._is_in_burst = 0.0, False
         self._alarms, self._is_alarm_set = SimpleQueue[None](), False
         threading.Thread(target=self._send_leftovers, name="gpusched-send", daemon=True).start()
 
@@ -47,6 +47,7 @@ class Outbox:
     def flush_if_due(self, job: Job, now: float, is_only_job: bool) -> bool:
         is_due = is_only_job or now - self._last_sent > _BATCH_SECONDS or job.memory > _URGENT_BYTES
         if is_due or len(self._batch.jobs) >= _BATCH_JOBS:
+            self._is_in_burst = len(self._batch.jobs) >= _BURST_JOBS
             self.flush()
             return True
         if not self._is_alarm_set:
@@ -69,6 +70,7 @@ class Outbox:
                 if type(message) is not messages.Submit or message.jobs:  # Ctrl-C can empty one
                     self._socket.send(encode(message))
             self._last_sent = monotonic()
+        spinning.after_send()
 
     def close(self) -> None:
         with self.lock:
@@ -85,10 +87,9 @@ class Outbox:
                 self._alarms.get(timeout=_HOUSEKEEPING_SECONDS)
             except Empty:
                 self._housekeeping()
-            seen = self._last_sent
-            sleep(_BATCH_SECONDS)
+            sleep(_BATCH_SECONDS / 4)
             # While a caller keeps flushing, waking this thread would only take the GIL from it.
-            while seen != (seen := self._last_sent) and monotonic() - seen < 2 * _BATCH_SECONDS:
+            while self._is_in_burst and monotonic() - self._last_sent < _BATCH_SECONDS:
                 sleep(_BURST_SECONDS)
             self._is_alarm_set = False
             self.flush()

@@ -16,18 +16,22 @@ _MOST_WORK = 10_000  # for NumPy's exact test, which can otherwise take exponent
 
 def merge_aliases(uses: list[Any]) -> tuple[list[Any], list[tuple[Use, Use]]]:
     """The uses that need a buffer, and each other one with the use whose buffer it shares."""
-    seen, writes, has_views = [], False, False
+    seen: list[Array] = []
+    writes = has_views = False
     for use in uses:
         if type(use) is not Use:
             if type(use) is ResidentUse:
                 continue
             return _merged(uses)
         if (array := use.array) is not None:
-            if id(array) in seen:
-                return _merged(uses)
-            seen.append(id(array))
-            writes |= use.access >= WRITE
-            has_views |= array.base is not None
+            for other in seen:
+                if other is array:
+                    return _merged(uses)
+            seen.append(array)
+            if use.access >= WRITE:
+                writes = True
+            if array.base is not None:
+                has_views = True
     return _merged(uses) if writes and has_views and len(seen) > 1 else (uses, [])
 
 

@@ -241,7 +241,7 @@ class Session:
                     result = self.result_of(staged, job.names, write_back=False)
                 except MemoryError as error:
                     result = error
-                job.fail(result) if isinstance(result, Exception) else job.succeed(result)
+                job.fail(result) if isinstance(result, Exception) else job.set_result(result)
 
     def _needs_attention(self) -> bool:
         return bool(self._futures or self._resolved or self._is_leaving) and not self._has_gone

@@ -9,10 +9,10 @@ from gpusched.config import Config
 from gpusched.daemon.children import Child
 from gpusched.daemon.loop import Loop, Peer
 from gpusched.errors import CompileError
-from gpusched.protocol import messages, sockets
+from gpusched.protocol import messages, spinning
 from gpusched.protocol.codec import Decoder
 
-_MAX_PROCESSES = max(2, min(4, sockets.CORES // 2))
+_MAX_PROCESSES = max(2, min(4, spinning.CORES // 2))
 Outcome = messages.Built | messages.Inspected | messages.Refused
 
 

@@ -9,13 +9,12 @@ from typing import Any
 import zmq
 
 from gpusched.errors import ProtocolError
-from gpusched.protocol import sockets
+from gpusched.protocol import sockets, spinning
 from gpusched.protocol.codec import Decoder, encode
 from gpusched.protocol.messages import Message, Problem, Refused
 
 log = logging.getLogger("gpusched")
 _MORE_TO_COME, _DONT_WAIT, _RCVMORE = int(zmq.SNDMORE), int(zmq.DONTWAIT), int(zmq.RCVMORE)
-_MESSAGES_A_TURN = 64
 
 
 class Peer:
@@ -68,16 +67,24 @@ class Loop:
         self.router.send(body, _DONT_WAIT)
         return True
 
-    def turn(self, timeout: float | None) -> None:
-        if not sockets.spin_until_readable(self.router):
+    def turn(self, timeout: float | None, is_busy: bool) -> None:
+        """Handle one message and one descriptor, or wait for them."""
+        seconds = spinning.BUSY_SPIN_SECONDS if is_busy else spinning.SPIN_SECONDS
+        if not spinning.spin(
+            self._handle_news, seconds if timeout is None else min(seconds, timeout)
+        ):
             self._poller.poll(None if timeout is None else int(max(timeout, 0) * 1000) + 1)
-        for _ in range(_MESSAGES_A_TURN):
-            if not sockets.is_readable(self.router):
-                break
+            self._handle_news()
+
+    def _handle_news(self) -> bool:
+        if has_message := sockets.is_readable(self.router):
             self._receive()
+            spinning.after_send()
         # One at a time: a callback may close a descriptor, and its number may be used again.
         for descriptor, _ in self._descriptors.poll(0, 1):
             self._watched[descriptor]()
+            return True
+        return has_message
 
     def _receive(self) -> None:
         identity, body = self.router.recv(), self.router.recv()

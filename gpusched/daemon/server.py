@@ -69,7 +69,8 @@ class Daemon:
                 self.fleet.when_started(self._announce)
             while self._running:
                 timeout = self.compilers.enforce_deadlines()
-                self.loop.turn(_TICK_SECONDS if self.state.holding else timeout)
+                is_busy = any(worker.runs for worker in self.state.workers.values())
+                self.loop.turn(_TICK_SECONDS if self.state.holding else timeout, is_busy)
                 if self.state.holding and monotonic() > self.state.now + _TICK_SECONDS:
                     self.tell(events.Tick())
         finally:

@@ -1,7 +1,7 @@
-"""ZeroMQ sockets with safe options, and a wait that does not pay for waking up."""
+"""ZeroMQ sockets with safe options."""
 
 import os
-from time import monotonic
+from functools import cache
 
 import zmq
 
@@ -9,16 +9,20 @@ from gpusched.protocol.codec import MAX_MESSAGE_BYTES
 
 Socket = zmq.Socket[bytes]
 SENDER = b"/send"  # after a client's token: its second socket, so that sending waits for no reader
-
-# Waking a sleeping process costs as much as a small job, so each looks out for the next message
-# for a moment first. With few cores that would only hold up the process being waited for.
-CORES = len(os.sched_getaffinity(0))
-SPIN_SECONDS = 0.001 if CORES >= 8 else 0.0
+THREAD_PREFIX = 77  # starts the names of our context's threads
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 
 
+@cache
+def _context(pid: int) -> zmq.Context[Socket]:
+    """Apart from the program's own, and new after a fork."""
+    context = zmq.Context()
+    context.set(zmq.THREAD_NAME_PREFIX, THREAD_PREFIX)
+    return context
+
+
 def open_socket(kind: int) -> Socket:
-    socket: Socket = zmq.Context.instance().socket(kind)
+    socket = _context(os.getpid()).socket(kind)
     socket.linger = 0
     socket.maxmsgsize = MAX_MESSAGE_BYTES
     return socket
@@ -34,11 +38,3 @@ def connect(address: str, token: bytes) -> Socket:
 
 def is_readable(socket: Socket) -> bool:
     return bool(socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
-
-
-def spin_until_readable(socket: Socket) -> bool:
-    deadline = monotonic() + SPIN_SECONDS
-    while not is_readable(socket):
-        if monotonic() >= deadline:
-            return False
-    return True

@@ -8,7 +8,7 @@ from time import monotonic
 
 from gpusched.errors import Error
 from gpusched.processes import die_with, take_orders
-from gpusched.protocol import messages, side, sockets
+from gpusched.protocol import messages, side, sockets, spinning
 from gpusched.protocol.codec import Decoder, encode
 from gpusched_worker.device import Device, Ruined
 from gpusched_worker.mappings import Mappings
@@ -18,7 +18,6 @@ from gpusched_worker.work import Resources
 
 _TRIM_AFTER_SECONDS = 2.0
 _LONGEST_NAP = 0.002
-_BUSY_SPIN_SECONDS = 25 * sockets.SPIN_SECONDS  # a nap would show in the time of such short work
 _NAP_SHARE = 1 / 64  # of the time since anything happened, which bounds the delay that it adds
 
 
@@ -40,7 +39,12 @@ def serve(address: str, token: bytes, device_name: str, board: int) -> None:
     side.ask(side_socket, messages.Hello(messages.VERSION, token))
     device = open_device(device_name)
     resources = Resources(device, Mappings(device, side_socket), Board(device, board))
-    pipeline = Pipeline(resources, lambda ran: socket.send(encode(ran)))
+
+    def report(ran: messages.Ran) -> None:
+        socket.send(encode(ran))
+        spinning.after_send()
+
+    pipeline = Pipeline(resources, report)
     decoder = Decoder[messages.ToContext](messages.ToContext)
     socket.send(encode(messages.Ready(device.info)))
 
@@ -53,8 +57,10 @@ def serve(address: str, token: bytes, device_name: str, board: int) -> None:
             last_news = monotonic()
             continue
         quiet = monotonic() - last_news
-        if quiet < (_BUSY_SPIN_SECONDS if pipeline.is_busy else sockets.SPIN_SECONDS):
+        if quiet < (spinning.BUSY_SPIN_SECONDS if pipeline.is_busy else spinning.SPIN_SECONDS):
+            spinning.pause()
             continue
+        spinning.before_sleep()
         if pipeline.is_busy:
             select.select(doorbell, [], [], min(quiet * _NAP_SHARE, _LONGEST_NAP))
         elif not socket.poll(int(_TRIM_AFTER_SECONDS * 1000)):

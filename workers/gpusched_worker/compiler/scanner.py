@@ -56,8 +56,10 @@ def scan(text: str) -> ScannedFile:
     return scanned
 
 
-def has_token(text: str, wanted: str) -> bool:
-    return wanted in text and any(match[0] == wanted for match in _TOKEN.finditer(text))
+def has_token(text: str, pattern: str) -> bool:
+    """Outside comments, strings and directives."""
+    wanted = re.compile(pattern)
+    return bool(wanted.search(text)) and any(wanted.fullmatch(t[0]) for t in _TOKEN.finditer(text))
 
 
 def _code(text: str, scanned: ScannedFile) -> Iterator[Token]:

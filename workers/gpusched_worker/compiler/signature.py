@@ -117,7 +117,7 @@ def _as_const(held: Type) -> Type:
 
 
 def _renamed(held: Type, name: str) -> Type:
-    if name == "cudaTextureObject_t":
+    if name in ("cudaTextureObject_t", "CUtexObject"):
         return Type(Kind.TEXTURE, name, held.size)
     if _COMPLEX.fullmatch(name):
         return Type(Kind.COMPLEX, name, held.size)

@@ -29,7 +29,8 @@ _FOR_HOST_CODE = re.compile(
     |cuda|cuda_(runtime|runtime_api|profiler_api|gl_interop)|device_(launch_parameters|functions)
     |(math|device_atomic)_functions|sm_\d+_\w+|cublas\w*|cudnn\w*|cufft\w*|cusolver\w*|cusparse\w*
     |nccl|npp\w*|nvml|nvrtc|nvToolsExt\w*)\.h
-    |(arpa|ATen|bits|boost|c10|GL|GLFW|gtest|netinet|nvtx3|opencv2?|pybind11|sys|torch)/.*
+    |(arpa|ATen|bits|boost|c10|EGL|GL|GLES\d?|GLFW|gtest|netinet|nvtx3|opencv2?|pybind11|sys|torch
+    |vulkan|X11)/.*
     |thrust/(?!complex\.h|pair\.h|tuple\.h|functional\.h|swap\.h).*|cub/device/.*""",
     re.VERBOSE,
 )

@@ -15,6 +15,9 @@ from gpusched_worker.compiler.scanner import has_token
 from gpusched_worker.compiler.signature import DebugInfo
 
 _NAME_FILE = "__nv_name_map"  # where NVRTC places its complaints about the kernel's name
+_DEVICE_RUNTIME = (
+    r"<<<|cuda(Malloc|Free|Mem(cpy|set)\w*Async|GetLastError|Stream(Create|Destroy)\w*)"
+)
 _FIRST_ERROR = re.compile(r"^(.*?)\(\d+\): (?:catastrophic )?error: (.*)", re.MULTILINE)
 
 
@@ -106,7 +109,7 @@ def _attempt(
         options.append(f"--pre-include={toolkit.OWN_HEADERS / 'gpusched_prelude.h'}")
     if whole_file:
         options.append("--device-as-default-execution-space")
-    if launches := any(has_token(text, "<<<") for text in files.values()):
+    if is_linked := any(has_token(text, _DEVICE_RUNTIME) for text in files.values()):
         options.append("--relocatable-device-code=true")
 
     def start(*more: str) -> nvrtc.Output:
@@ -119,7 +122,7 @@ def _attempt(
     described.exception()
     output = optimised.result()
     image = output.cubin
-    if launches:
+    if is_linked:
         image = nvrtc.link(source.path, image, target, [toolkit.device_runtime()])
     debug = DebugInfo(described.result().ptx)
     return Unit(files, output, image, Cubin(image), Ptx(output.ptx), debug)

@@ -10,6 +10,7 @@ typedef unsigned char uint8_t, u_char;
 typedef unsigned short uint16_t, ushort;
 typedef unsigned int uint32_t, uint;
 typedef unsigned long long uint64_t, uintptr_t;
+typedef unsigned long long CUdeviceptr, CUtexObject, CUsurfObject;
 typedef long ssize_t;
 typedef unsigned long ulong;
 

@@ -1,7 +1,7 @@
 """Which NumPy arrays may stand for which C++ types."""
 
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -19,11 +19,11 @@ class Mismatch(Exception):
 def dtype_of(held: Type) -> DType:
     """Vectors and C arrays become trailing axes."""
     if held.kind in _LETTERS:
-        return np.empty(0, f"{_LETTERS[held.kind]}{held.size}").dtype
+        return np.dtype(f"{_LETTERS[held.kind]}{held.size}")
     if held.kind == Kind.BFLOAT16:
         from ml_dtypes import bfloat16  # on demand, since it takes a while to load
 
-        return np.empty(0, bfloat16).dtype
+        return cast(DType, np.dtype(bfloat16))
     if held.element is not None:
         inner = dtype_of(held.element)
         return np.dtype((inner.base, (held.count, *inner.shape)))

@@ -15,7 +15,7 @@ _JOB_SECONDS = 0.001  # too long to be batched, so each job is placed by itself
 
 
 def scheduling_cost(jobs: int, clients: int, workers: int) -> float:
-    """Microseconds a job in the state machine and the simulation around it, with that many queued."""
+    """Microseconds a job, in the state machine and its simulation, with that many queued."""
     simulation = Simulation([_JOB_SECONDS] * workers)
     for client in range(clients):
         simulation.join(client)
@@ -89,9 +89,8 @@ def main() -> None:
     print(f"Simulated devices of speeds 1:3 finish {uneven_finish():.1f}% after the ideal")
     single = map_rate(1)
     for devices in (count for count in (2, 4, 8) if count < CORES):
-        print(
-            f"map on {devices} CPU devices: {100 * map_rate(devices) / single / devices:.0f}% of linear"
-        )
+        share = map_rate(devices) / single / devices
+        print(f"map on {devices} CPU devices: {share:.0%} of linear")
     print(f"Idle: {idle_share():.2f}% of a core")
 
 

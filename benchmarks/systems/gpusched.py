@@ -109,7 +109,7 @@ class System:
         return self.client.put(array).get, np.asarray
 
     def busy(self) -> float:
-        """The kernels' own times, in percent of the time from the first submit to the last result."""
+        """The kernels' times, in percent of that from the first submit to the last result."""
         linger, count = self.client.kernel(SOURCE, "linger")[1, 1], self.client.zeros(1, np.int32)
         sample = min(linger(10_000_000, count).timings.kernel for _ in range(10))
         start = perf_counter()

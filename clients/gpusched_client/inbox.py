@@ -2,13 +2,17 @@
 
 One thread at a time *leads*: it reads, and handles every message. Others wait for its notice. A
 background thread leads only while jobs have futures and no caller is waiting.
+
+Ctrl-C can leave an Event or a Condition locked for good, so queues carry the notices here.
 """
 
+import contextlib
 import math
 import socket
 import threading
 from collections.abc import Callable
 from functools import partial
+from queue import Empty, SimpleQueue
 from threading import get_ident
 from time import monotonic, sleep
 
@@ -19,6 +23,7 @@ from gpusched.protocol.codec import Decoder
 from gpusched_client.interrupts import HeldInterrupts
 
 _HEAD_START_SECONDS = 0.001  # for a caller that is about to wait anyway
+_RECHECK_SECONDS = 0.5  # in case Ctrl-C cost a notice
 _decoder = Decoder[messages.ToClient](messages.ToClient)
 
 
@@ -34,26 +39,28 @@ class Inbox:
         """`handle` gets None once the connection has ended. `announce` follows each `handle`."""
         self._socket, self._handle, self._announce = receiver, handle, announce
         self._needs_attention = needs_attention
+        self._has_message = partial(sockets.is_readable, receiver)
         self._poller = zmq.Poller()
         self._poller.register(receiver, zmq.POLLIN)
         self._poller.register(side_socket.fileno(), zmq.POLLERR)
-        self._lock = threading.RLock()
-        self._notice = threading.Condition(self._lock)
+        self._election = threading.Lock()
         self._leader = 0
-        self._followers, self._callers = 0, set[object]()
-        self._attention = threading.Event()
+        self._followers: set[SimpleQueue[None]] = set()
+        self._callers: set[object] = set()
+        self._summons, self._is_summoned = SimpleQueue[None](), False
         threading.Thread(target=self._attend, name="gpusched-receive", daemon=True).start()
 
     def attend_soon(self) -> None:
-        if not self._attention.is_set():
-            self._attention.set()
+        if not self._is_summoned:
+            self._is_summoned = True
+            self._summons.put(None)
 
     def wait(self, is_done: Callable[[], object], timeout: float | None = None) -> None:
         """Until `is_done`, the timeout or the connection's end."""
-        caller = object()
+        caller, deadline = object(), math.inf if timeout is None else monotonic() + timeout
         try:
             self._callers.add(caller)
-            self._wait(is_done, None if timeout is None else monotonic() + timeout, spin=True)
+            self._wait(is_done, deadline, spinning.BUSY_SPIN_SECONDS)
         finally:
             self._callers.discard(caller)
             if self._needs_attention():
@@ -61,16 +68,19 @@ class Inbox:
 
     def _attend(self) -> None:
         while not self._socket.closed:
-            self._attention.wait()
+            with contextlib.suppress(Empty):
+                self._summons.get(timeout=10 * _RECHECK_SECONDS)
             sleep(_HEAD_START_SECONDS)
-            self._attention.clear()
-            self._wait(lambda: self._callers or not self._needs_attention(), None, spin=False)
+            self._is_summoned = False
+            if not self._callers:
+                self._wait(lambda: self._callers or not self._needs_attention(), math.inf, 0)
 
-    def _wait(self, is_done: Callable[[], object], deadline: float | None, spin: bool) -> None:
+    def _wait(self, is_done: Callable[[], object], deadline: float, spin: float) -> None:
         me = get_ident()
         was_leading = self._leader == me  # a future's callback may wait in its turn
         try:
-            if was_leading or self._follow(is_done, deadline, me):
+            if was_leading or self._claim(me) or self._follow(is_done, deadline, me):
+                self._announce()
                 while not is_done() and not self._socket.closed and self._read(deadline, spin):
                     pass
         finally:
@@ -78,47 +88,45 @@ class Inbox:
                 self._leader = 0
                 self._notify()
 
-    def _follow(self, is_done: Callable[[], object], deadline: float | None, me: int) -> bool:
+    def _claim(self, me: int) -> bool:
+        with self._election:
+            self._leader = self._leader or me
+        return self._leader == me
+
+    def _follow(self, is_done: Callable[[], object], deadline: float, me: int) -> bool:
         """Whether this thread has become the leader."""
-        with self._lock:
-            self._followers += 1
-            try:
-                while self._leader:
-                    left = None if deadline is None else deadline - monotonic()
-                    if is_done() or (left is not None and left <= 0):
-                        return False
-                    self._notice.wait(left)
-                self._leader = me
-            finally:
-                self._followers -= 1
+        notices = SimpleQueue[None]()
+        try:
+            self._followers.add(notices)
+            while not self._claim(me):
+                if is_done() or (left := deadline - monotonic()) <= 0:
+                    return False
+                with contextlib.suppress(Empty):
+                    notices.get(timeout=min(left, _RECHECK_SECONDS))
+        finally:
+            self._followers.discard(notices)
         return True
 
     def _notify(self) -> None:
-        if self._followers:
-            with self._lock:
-                self._notice.notify_all()
+        for notices in tuple(self._followers):
+            notices.put(None)
 
-    def _read(self, deadline: float | None, spin: bool) -> bool:
+    def _read(self, deadline: float, spin: float) -> bool:
         """Handle one message, unless the deadline comes first."""
-        is_readable = partial(sockets.is_readable, self._socket)
-        seconds = spinning.BUSY_SPIN_SECONDS
-        if deadline is not None:
-            seconds = min(seconds, deadline - monotonic())
-        has_message = spinning.spin(is_readable, seconds) if spin and seconds > 0 else is_readable()
+        spin = min(spin, deadline - monotonic())
+        has_message = spinning.spin(self._has_message, spin) if spin > 0 else self._has_message()
         if not has_message:
-            left = None if deadline is None else min(max(deadline - monotonic(), 0), 1e6)
-            if left == 0 or not self._poller.poll(None if left is None else math.ceil(left * 1000)):
+            if (left := deadline - monotonic()) <= 0:
                 return False
-            has_message = sockets.is_readable(self._socket)
-        try:
-            with HeldInterrupts():
-                self._handle(_decoder.decode(self._socket.recv()) if has_message else None)
-                if not has_message:
-                    self._announce()  # whoever sees the socket closed takes all futures as done
-                    self._socket.close()
-                    self._attention.set()
+            if not self._poller.poll(math.ceil(min(left, 3600) * 1000)):
+                return True
+            has_message = self._has_message()
+        with HeldInterrupts():
+            self._handle(_decoder.decode(self._socket.recv()) if has_message else None)
+            if not has_message:
+                self._announce()  # whoever sees the socket closed takes all futures as done
+                self._socket.close()
+                self._summons.put(None)
             self._notify()
-            self._announce()  # callbacks may take long
-        finally:
-            self._notify()
+        self._announce()  # callbacks may take long
         return True

@@ -56,7 +56,7 @@ class Job(Future[Result]):
         return super().exception(0)
 
     def cancel(self) -> bool:
-        """Succeeds unless the job has gone to a device. A plan stops after the repeats under way."""
+        """Succeeds unless the job has gone to a device. A plan stops between repeats."""
         if not self.has_ended():
             self._session.cancel([self.id])
         if self._is_plan or self.has_ended():

@@ -113,16 +113,14 @@ class Launch:
     def send(
         self, described: jobs.Launch, packed: Packed, staged: Staged, is_call: bool
     ) -> bool | None:
-        """Stage a job. Says whether it has left the outbox, or None where a plan has recorded it."""
+        """Says whether the job has left the outbox, or None where a plan has recorded it."""
         session, (parameters, uses) = self.session, packed
         if not self._may_be_empty and 0 in described.grid:
             self._check_empty(uses)
         if plan := session.recording.get(None):
             plan.record(self, packed)
             return None
-        session.await_credit()
-        session.stager.stage(staged, uses, is_call)
-        return session.submit(described, parameters, staged)
+        return session.submit(described, parameters, uses, staged, is_call)
 
     def _check_empty(self, uses: list[Any]) -> None:
         if all(

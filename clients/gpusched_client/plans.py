@@ -98,8 +98,7 @@ class Plan:
             (0, a.number_in(pool), access) for a, access in self._accesses.items()
         )
         job = staged.job = Job(session, [], is_plan=True)
-        session.await_credit()
-        session.submit(self._described, b"", staged)
+        session.submit(self._described, b"", [], staged)
         session.outbox.flush()
         return job
 

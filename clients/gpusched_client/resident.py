@@ -145,10 +145,7 @@ class DeviceArray(Resident):
         session.check_open()
         use.is_exact = True
         staged.resident = ((0, self.number_in(session.stager.pool), access),)
-        session.await_credit()
-        session.stager.stage(staged, [use], is_call=False)
-        staged.memory = 0  # it goes straight to the array
-        session.submit(_TRANSFER, b"", staged)
+        session.submit(_TRANSFER, b"", [use], staged)
         session.outbox.flush()
         return staged
 

@@ -90,20 +90,22 @@ class Session:
         if self._is_forked:
             self.check_open()
         self.outbox.flush()
-        self._announce()
         self._inbox.wait(is_done, timeout)
 
-    def await_credit(self) -> None:
-        if self.ended or len(self._unfinished) >= self._max_jobs or self._bytes > self._max_bytes:
-            self.check_open()
-            self.wait(self._has_credit)
-
-    def _has_credit(self) -> bool:
-        jobs = len(self._unfinished)
-        return jobs < self._max_jobs and (self._bytes <= self._max_bytes or jobs < self.least_jobs)
-
-    def submit(self, launch: jobs.Launch, parameters: Any, staged: Staged) -> bool:
-        """Says whether it has left the outbox."""
+    def submit(
+        self,
+        launch: jobs.Launch,
+        parameters: Any,
+        uses: list[Any],
+        staged: Staged,
+        is_call: bool = False,
+    ) -> bool:
+        """Stage a job's arrays and send it. Says whether it has left the outbox."""
+        if self.ended or self._bytes > self._max_bytes:
+            self._await_credit()
+        self.stager.stage(staged, uses, is_call)
+        if launch.kernel == jobs.TRANSFER:
+            staged.memory = 0  # it goes straight to its resident array
         if not staged.streamed:
             return self._enter(launch, parameters, staged)
         with self.stager.streaming(staged):
@@ -111,25 +113,25 @@ class Session:
             self.outbox.flush()
         return True
 
+    def _await_credit(self) -> None:
+        def has_credit() -> bool:
+            jobs = len(self._unfinished)
+            has_bytes = self._bytes <= self._max_bytes or jobs < self.least_jobs
+            return has_bytes and jobs < self._max_jobs
+
+        self.check_open()
+        self.wait(has_credit)
+
     def _enter(self, launch: jobs.Launch, parameters: Any, staged: Staged) -> bool:
         unfinished, outbox, future = self._unfinished, self.outbox, staged.job
         while True:
             with outbox.lock:
-                if self.ended:
-                    raise Unavailable(self.ended)
-                if len(unfinished) < self._max_jobs:
+                if len(unfinished) < self._max_jobs and not self.ended:
                     staged.id = number = next(self._ids)
                     batch, index = outbox.batch_for(launch)
-                    job = jobs.Job(
-                        number,
-                        index,
-                        parameters,
-                        staged.rows,
-                        staged.memory,
-                        staged.resident,
-                        staged.extras,
-                    )
-                    # Python runs signal handlers only at calls and loops, so Ctrl-C cannot part these.
+                    rows, memory, resident = staged.rows, staged.memory, staged.resident
+                    job = jobs.Job(number, index, parameters, rows, memory, resident, staged.extras)
+                    # Signal handlers run only at calls and loops, so Ctrl-C cannot part these.
                     unfinished[number] = staged
                     self._bytes += staged.size
                     if future is not None:
@@ -139,7 +141,7 @@ class Session:
                     if future is not None:
                         self._inbox.attend_soon()
                     return outbox.flush_if_due(job, staged.submitted, len(unfinished) == 1)
-            self.await_credit()
+            self._await_credit()
 
     def new_number(self) -> int:
         return next(self._ids)
@@ -192,7 +194,7 @@ class Session:
     def _await_turn(self, stretch: Stretch, access: int) -> None:
         staged = Staged([stretch.owner])
         staged.more().stretches.append((stretch.owner.number, stretch.start, stretch.end, access))
-        self.submit(jobs.Launch(jobs.TRANSFER), b"", staged)
+        self.submit(jobs.Launch(jobs.TRANSFER), b"", [], staged)
         self.await_result(staged, [])
 
     def _handle(self, message: messages.ToClient | None) -> None:

@@ -114,7 +114,8 @@ def _check_resident(array: Resident, pointee: Type) -> None:
     if (needed := device_dtype(array.dtype, array.shape, pointee)) != array.dtype:
         raise Mismatch(
             f"got a resident array of {array.dtype.itemsize}-byte records, where it needs "
-            f"{needed.itemsize}-byte ones. Convert them before client.put: .astype(np.dtype({needed}))"
+            f"{needed.itemsize}-byte ones. Convert them before client.put: "
+            f".astype(np.dtype({needed}))"
         )
 
 

@@ -2,6 +2,7 @@
 
 from gpusched.errors import Denied, Error, OutOfMemory, ProtocolError, Unavailable
 from gpusched.protocol import messages
+from gpusched.protocol.jobs import ARRAY
 from gpusched.protocol.kernels import Binary
 from gpusched.protocol.messages import Problem
 from gpusched.scheduler import endings, order
@@ -83,9 +84,10 @@ def admit(state: State, client: Client, submit: messages.Submit) -> None:
 def _refusal(state: State, client: Client, submit: messages.Submit) -> Error | None:
     if not all(launch.kernel in client.kernels for launch in submit.launches):
         return ProtocolError("The kernel was not compiled through this client.")
-    ids = {job.id for job in submit.jobs if job.launch < len(submit.launches)}
+    launches, row = len(submit.launches), ARRAY.size
+    ids = {job.id for job in submit.jobs if job.launch < launches and not len(job.arrays) % row}
     if len(ids) < len(submit.jobs) or not client.tasks.keys().isdisjoint(ids):
-        return ProtocolError("A job has no launch, or the id of another unfinished one.")
+        return ProtocolError("A job is malformed, or has the id of another unfinished one.")
     if not client.arrays.keys() >= {use[1] for job in submit.jobs for use in job.resident}:
         return ProtocolError("A job's resident array has been freed.")
     if len(client.tasks) + len(ids) > state.max_jobs:

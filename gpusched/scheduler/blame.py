@@ -1,7 +1,7 @@
 """What becomes of a lost context's jobs.
 
-A fault surfaces late, so each job that may have been running is a suspect. A lone suspect is guilty.
-Several run again, one at a time, where their inputs are still as they were.
+A fault surfaces late, so each job that may have been running is a suspect. A lone suspect is
+guilty. Several run again, one at a time, where their inputs are still as they were.
 """
 
 from math import nan

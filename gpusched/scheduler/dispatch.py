@@ -69,7 +69,7 @@ def _serve_followers(
         or state.suspects.get(client.user)
     ):
         return False
-    if not placement.is_free_for(context, queue[0]):
+    if not placement.is_free_for(context, queue[0]) or placement.is_far_ahead(queue[0], worker):
         return False
     moves.fetch(state, client, queue[0], context)
     start_run(state, client, queue, context)

@@ -3,7 +3,7 @@
 from collections import deque
 from itertools import islice
 
-from gpusched.scheduler.state import Client, Context, State, Task, Worker
+from gpusched.scheduler.state import MIN_RUNS, WINDOW_SECONDS, Client, Context, State, Task, Worker
 
 UNTIMED_SECONDS = 0.01
 _LONG_SECONDS = 0.01  # past this, the gap between two jobs no longer matters
@@ -24,6 +24,15 @@ def is_free_for(context: Context, task: Task) -> bool:
     return not context.runs or not (
         task.suspect or next(iter(context.runs.values())).tasks[0].suspect
     )
+
+
+def is_far_ahead(follower: Task, worker: Worker) -> bool:
+    """One follower keeps a slow chain going. More would take the window from other chains."""
+    for earlier in follower.earlier or ():
+        is_slow = (earlier.speeds.on(worker.id) or UNTIMED_SECONDS) > WINDOW_SECONDS / MIN_RUNS
+        if earlier.run and earlier.blockers and is_slow:
+            return True
+    return False
 
 
 def choose(state: State, client: Client, queue: deque[Task], reserved: set[Worker]) -> list[Worker]:

@@ -76,14 +76,15 @@ def test_a_killed_daemon_fails_its_jobs_and_leaves_no_process(device):
 
 def test_interrupts_at_any_moment_leave_the_client_usable(device):
     code = """
-import random, signal, threading
+import random, signal
+signal.signal(signal.SIGALRM, lambda *frame: signal.raise_signal(signal.SIGINT))
 with gs.local([sys.argv[1]]) as client:
     random.seed(1)
     saxpy, x, jobs = saxpy_over(client, 1), floats(1), []
-    for round in range(150):
+    for round in range(500):
         try:
-            threading.Timer(random.uniform(0, 0.01), os.kill, (os.getpid(), signal.SIGINT)).start()
-            while True:
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-4, 0.005))
+            while signal.getitimer(signal.ITIMER_REAL)[0]:
                 jobs.append(saxpy.submit(2, x, gs.out(1), 1))
                 jobs[-1].result()
                 saxpy(2, x, gs.out(1), 1)
@@ -92,7 +93,7 @@ with gs.local([sys.argv[1]]) as client:
     print({job.result(timeout=30)["y"].item() for job in jobs})"""
     with program(code, device) as user:
         try:
-            assert user.communicate(timeout=90)[0] == "{2.0}\n"
+            assert user.communicate(timeout=60)[0] == "{2.0}\n"
         finally:
             user.kill()
 
@@ -118,7 +119,7 @@ with gs.local([sys.argv[1]]) as client:
     os.waitpid(child, 0)
     print(saxpy(5, x, gs.out(n), n)["y"].min())"""
     with program(code, device) as user:
-        assert user.communicate(timeout=90)[0] == "True 1.0 4.0\n5.0\n"
+        assert user.communicate(timeout=60)[0] == "True 1.0 4.0\n5.0\n"
 
 
 def test_without_a_card_the_cpu_device_is_announced_in_one_line(tmp_path):

@@ -92,7 +92,7 @@ def test_jobs_fail_once_their_last_device_has_gone():
 def test_a_chain_waits_on_the_device_and_not_in_the_scheduler():
     run = simulation([0.001, 0.001])
     run.submit(0, 3, accesses={run.create_array(0, 1000): READ | WRITE})
-    assert sorted(worker.runs for worker in run.state.workers.values()) == [0, 3]
+    assert sorted(worker.runs for worker in run.state.workers.values()) == [0, 2]
 
 
 def test_independent_chains_use_both_devices_and_stay_with_their_data():

@@ -26,7 +26,7 @@ _STANDARD = re.compile(
 _FOR_HOST_CODE = re.compile(
     r"""(alloca|conio|direct|dirent|dlfcn|err|fcntl|getopt|io|libgen|malloc|memory|mpi|omp|png
     |pthread|Python|sched|semaphore|strings|tchar|unistd|[wW]indows
-    |cuda|cuda_(runtime|runtime_api|profiler_api|gl_interop)|device_(launch_parameters|functions)
+    |cuda|cudaE?GL|cuda_(runtime|runtime_api|profiler_api|e?gl_interop)|device_(launch_parameters|functions)
     |(math|device_atomic)_functions|sm_\d+_\w+|cublas\w*|cudnn\w*|cufft\w*|cusolver\w*|cusparse\w*
     |nccl|npp\w*|nvml|nvrtc|nvToolsExt\w*)\.h
     |(arpa|ATen|bits|boost|c10|EGL|GL|GLES\d?|GLFW|gtest|netinet|nvtx3|opencv2?|pybind11|sys|torch

@@ -22,7 +22,7 @@ def scheduling_cost(jobs: int, clients: int, workers: int) -> float:
     start = perf_counter()
     for batch in range(jobs // 50):
         simulation.submit(batch % clients, 50)
-    admission, start, sample = (perf_counter() - start) / jobs, perf_counter(), min(jobs, 20_000)
+    admission, start, sample = (perf_counter() - start) / jobs, perf_counter(), min(jobs, 400_000)
     while len(simulation.ended) < sample:
         simulation.advance()
     return 1e6 * (admission + (perf_counter() - start) / sample)

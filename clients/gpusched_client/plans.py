@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from gpusched_client.client import Client
     from gpusched_client.launch import Launch
 
-MAX_STEPS = 100_000
+MAX_STEPS, MAX_BYTES = 100_000, 128 << 20
 
 
 class Plan:
@@ -31,6 +31,7 @@ class Plan:
         self._client, self._session = client, client.session
         self._launches: dict[jobs.Launch, int] = {}
         self._steps: list[jobs.Job] = []
+        self._bytes = 0
         self._accesses: dict[DeviceArray, int] = {}
         self._kernels: set[object] = set()  # held, so that the daemon keeps them
         self._described: jobs.Launch | None = None
@@ -59,8 +60,14 @@ class Plan:
         weakref.finalize(self, session.outbox.post, messages.ReleaseKernel(planned.kernel))
 
     def record(self, launch: "Launch", packed: Packed) -> None:
-        if len(self._steps) >= MAX_STEPS:
-            raise LaunchError(f"A plan holds {MAX_STEPS:,} launches. Use repeat= for a loop.")
+        constants = () if launch.described in self._launches else launch.described.constants
+        size = self._bytes + len(packed[0]) + sum(len(value) for _, value in constants)
+        if len(self._steps) >= MAX_STEPS or size > MAX_BYTES:
+            raise LaunchError(
+                f"A plan holds {MAX_STEPS:,} launches, and {MAX_BYTES >> 20} MiB of scalars and "
+                "constants. Use repeat= for a loop."
+            )
+        self._bytes = size
         uses = [self._as_resident(launch, use) for use in packed[1]]
         pool = self._session.stager.pool
         resident = tuple((use.at, use.array.number_in(pool), use.access) for use in uses)

@@ -1,7 +1,7 @@
 """Which worker gets a queue's next job."""
 
 from collections import deque
-from itertools import islice
+from functools import partial
 
 from gpusched.scheduler.state import MIN_RUNS, WINDOW_SECONDS, Client, Context, State, Task, Worker
 
@@ -37,51 +37,52 @@ def is_far_ahead(follower: Task, worker: Worker) -> bool:
 
 def choose(state: State, client: Client, queue: deque[Task], reserved: set[Worker]) -> list[Worker]:
     """The workers that should take the queue's first job now, by when they would finish it."""
-    task = queue[0]
-    speeds = task.speeds
-
-    def suits(worker: Worker) -> bool:
-        return worker.up and task.memory <= worker.memory and may_ever_run(task, worker)
-
-    def finish(worker: Worker) -> float:
-        # Work that is overdue may well take as long again.
-        wait = max(abs(worker.due - state.now), _BUSY_SECONDS) if worker.runs else 0.0
-        return wait + (speeds.on(worker.id) or UNTIMED_SECONDS) + _move_seconds(task, worker)
-
-    able = [*islice((w for w in state.open if w not in reserved and suits(w)), _CANDIDATES)]
-    if len(state.workers) == 1:
-        return [worker for worker in able if _accepts(state, client, task, worker)]
-    holders = [
-        s for array, _ in task.arrays for s in array.copies if isinstance(s, Worker) and suits(s)
-    ]
-    able += [
-        w for w in dict.fromkeys(holders) if w in state.open and w not in reserved and w not in able
-    ]
+    task, speeds = queue[0], queue[0].speeds
+    able, holders = list[Worker](), list[Worker]()
+    for worker in state.open:
+        if worker not in reserved and _suits(task, worker):
+            able.append(worker)
+            if len(able) == _CANDIDATES:
+                break
+    for array, _ in task.arrays:
+        holders += [s for s in array.copies if isinstance(s, Worker) and _suits(task, s)]
+    if holders:
+        able = [w for w in dict.fromkeys(able + holders) if w in state.open and w not in reserved]
     candidates = [worker for worker in able if _accepts(state, client, task, worker)]
     if task.replaces_array:  # spread new arrays, so that independent chains start apart
         return sorted(candidates, key=lambda w: (w not in holders, w.used / max(w.memory, 1)))
-    candidates.sort(key=finish)
+    if not candidates or len(state.workers) == 1:
+        return candidates
+    finish = partial(_seconds_to_finish, state, task)
+    if len(candidates) > 1:
+        candidates.sort(key=finish)
 
     # A slower worker takes a job only if the others could not empty the queue before it is done.
-    fastest = state.workers.get(-1 if speeds.fastest is None else speeds.fastest)
-    rivals = [worker for worker in (fastest, *holders) if worker and worker.runs and suits(worker)]
-    if (
-        not candidates
-        or not rivals
-        or (best := candidates[0]) is (rival := min(rivals, key=finish))
-    ):
-        return candidates
+    best, own = candidates[0], finish(candidates[0])
     others = speeds.rate - (1 / speeds.seconds[best.id] if best.id in speeds.seconds else 0)
-    each = 1 / others if others > 1e-9 else speeds.on(rival.id) or UNTIMED_SECONDS
-    if finish(best) > finish(rival) + (len(queue) - 1) * each:
-        state.holding = True
-        return []
+    rest = (len(queue) - 1) * (
+        1 / others if others > 1e-9 else speeds.on(best.id) or UNTIMED_SECONDS
+    )
+    if own > rest:
+        fastest = state.workers.get(-1 if speeds.fastest is None else speeds.fastest)
+        for rival in filter(None, (fastest, *holders)):
+            if rival.runs and _suits(task, rival) and own > finish(rival) + rest:
+                state.holding = True
+                return []
     return candidates
 
 
-def _move_seconds(task: Task, worker: Worker) -> float:
-    absent = (array for array, _ in task.arrays if worker not in array.copies and not array.is_zero)
-    return sum(_MOVE_SECONDS + array.size / _MOVE_BYTES_A_SECOND for array in absent)
+def _suits(task: Task, worker: Worker) -> bool:
+    return worker.up and task.memory <= worker.memory and may_ever_run(task, worker)
+
+
+def _seconds_to_finish(state: State, task: Task, worker: Worker) -> float:
+    # Work that is overdue may well take as long again.
+    seconds = max(abs(worker.due - state.now), _BUSY_SECONDS) if worker.runs else 0.0
+    for array, _ in task.arrays:
+        if worker not in array.copies and not array.is_zero:
+            seconds += _MOVE_SECONDS + array.size / _MOVE_BYTES_A_SECOND
+    return seconds + (task.speeds.on(worker.id) or UNTIMED_SECONDS)
 
 
 def _accepts(state: State, client: Client, task: Task, worker: Worker) -> bool:

@@ -11,7 +11,7 @@ import pytest
 import gpusched as gs
 from gpusched.protocol import jobs, messages, side, sockets
 from gpusched.protocol.codec import Decoder, encode
-from support import TOO_LONG, command, eventually, floats, program, saxpy_over, spinner
+from support import A_WHILE, TOO_LONG, command, eventually, floats, program, saxpy_over, spinner
 
 
 @pytest.fixture(scope="module")
@@ -144,7 +144,7 @@ def test_a_job_cannot_name_memory_outside_its_segments(served, row, error):
         launch, session = spinner(client), client.session
         staged, block = Staged([launch]), session.stager.pool.take(256)
         staged.rows = row(block.place)
-        session.submit(launch.described, bytearray(16), staged)
+        session.submit(launch.described, bytearray(16), [], staged)
         session.wait(lambda: staged.outcome)
         assert isinstance(staged.outcome, error)
         assert launch(0, [1])["count"][0] == 2
@@ -165,3 +165,21 @@ for attempt in (lambda: gs.connect(sys.argv[1]), lambda: side.ask(raw, hello)):
         print("denied")"""
     with program(code, served, cpu_client.address) as user:
         assert user.communicate()[0] == "denied\ndenied\n"
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(os.getuid() != 0, reason="needs to act as another user")
+def test_another_user_of_the_group_gets_a_context_of_their_own(served):
+    code = """
+import gpusched_client
+os.setuid(65534)
+with gs.connect(sys.argv[1]) as client:
+    print(type(saxpy_over(client, 1).submit(1, None, None, 1).exception()).__name__)"""
+    Path(served.removeprefix("ipc://")).parent.chmod(0o750)
+    with gs.connect(served) as client:
+        count = client.zeros(1, "i4")
+        jobs = [spinner(client).submit(A_WHILE // 5, count) for _ in range(40)]
+        with program(code, served) as other:
+            assert other.communicate()[0] == "KernelFault\n"
+        assert not any(job.exception() for job in jobs)
+        assert count.get()[0] == 40

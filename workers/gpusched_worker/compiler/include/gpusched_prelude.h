@@ -97,3 +97,10 @@ using ::tgamma, ::trunc;
 using ::cosf, ::expf, ::fabsf, ::fmaxf, ::fminf, ::logf, ::powf, ::sinf, ::sqrtf;
 using ::free, ::malloc, ::memcpy, ::memset, ::printf;
 }  // namespace std
+
+#ifdef __CUDACC_RDC__  // NVRTC declares this one, and leaves it undefined
+template <class T>
+static __inline__ __device__ cudaError_t cudaMalloc(T** pointer, size_t size) {
+    return cudaMalloc(reinterpret_cast<void**>(pointer), size);
+}
+#endif

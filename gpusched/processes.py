@@ -1,8 +1,10 @@
 """Starting gpusched's own processes, so that none outlives its parent."""
 
+import contextlib
 import ctypes
 import json
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -43,6 +45,15 @@ def die_with(parent: int) -> None:
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:
         sys.exit()
+
+
+def await_exit(pid: int, seconds: float) -> None:
+    """For a process that is not a child of this one."""
+    with contextlib.suppress(ProcessLookupError):
+        exited, poller = os.pidfd_open(pid), select.poll()
+        poller.register(exited, select.POLLIN)
+        poller.poll(1000 * seconds)
+        os.close(exited)
 
 
 def describe_exit(status: int) -> str:

@@ -40,7 +40,7 @@ class Client:
 
     def close(self, cancel: bool = False) -> None:
         """Wait for the unfinished jobs, or cancel them, and disconnect. Results stay valid."""
-        self.session.close(wait_for_jobs=not cancel)
+        self.session.close(once=lambda: cancel or self.session.is_idle())
 
     def devices(self) -> list[DeviceStatus]:
         return self.session.ask(messages.ListDevices, messages.Devices).devices
@@ -89,10 +89,10 @@ class Client:
         extents, element, pool = (
             checked_shape(shape),
             checked_dtype(dtype),
-            self.session.stager.pool,
+            self.session.pool,
         )
         block = pool.take(prod(extents) * element.itemsize)
-        owner = SharedOwner(block, pool, self.session.new_number(), self.session.release_array)
+        owner = SharedOwner(block, pool, next(self.session.numbers), self.session.release_array)
         return owner.array(extents, element)
 
     def put(self, array: ArrayLike, dtype: DTypeLike | None = None) -> DeviceArray:

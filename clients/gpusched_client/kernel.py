@@ -46,7 +46,9 @@ class Kernel:
             )
         grid, block = geometry.as_dim3(size[0], "grid", 0), geometry.as_dim3(size[1], "block", 1)
         return Launch(
-            self, self._describe(grid, block, size[2] if size[2:] else 0), may_be_empty=False
+            self,
+            self._describe(grid, block, size[2] if size[2:] else 0),
+            needs_empty_array=0 in grid,
         )
 
     def over(self, shape: Any, block: Any = None, shared_bytes: int = 0) -> Launch:
@@ -55,7 +57,7 @@ class Kernel:
         hungriest = max(infos.values(), key=lambda info: info.registers)
         limits = next(d.limits for d in self.client.known_devices if d.target in infos)
         grid, chosen = geometry.cover(hungriest, limits, shape, block)
-        return Launch(self, self._describe(grid, chosen, shared_bytes), may_be_empty=True)
+        return Launch(self, self._describe(grid, chosen, shared_bytes))
 
     def why_not(self, index: int, grid: Dim3, block: Dim3, shared: int) -> str | None:
         """Why this device cannot take such a launch."""

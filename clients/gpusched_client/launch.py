@@ -7,13 +7,13 @@ from msgspec.structs import replace
 
 from gpusched.errors import LaunchError
 from gpusched.protocol import jobs
-from gpusched_client.binding import Packed
 from gpusched_client.constants import pack_constants
 from gpusched_client.geometry import whole_number
 from gpusched_client.jobs import Job
 from gpusched_client.mapping import run_map
 from gpusched_client.results import Result
 from gpusched_client.staged import Staged
+from gpusched_client.uses import ResidentUse
 
 if TYPE_CHECKING:
     from gpusched_client.kernel import Kernel
@@ -25,10 +25,13 @@ _MAX_NAME_CHARACTERS = 200
 class Launch:
     """Immutable, so it can be kept and shared between threads."""
 
-    __slots__ = ("_may_be_empty", "described", "kernel", "session")
+    __slots__ = ("described", "kernel", "needs_empty_array", "session")
 
-    def __init__(self, kernel: "Kernel", described: jobs.Launch, may_be_empty: bool) -> None:
-        self.kernel, self.described, self._may_be_empty = kernel, described, may_be_empty
+    def __init__(
+        self, kernel: "Kernel", described: jobs.Launch, needs_empty_array: bool = False
+    ) -> None:
+        """A grid of no blocks `needs_empty_array`, or it would pass for a job that had run."""
+        self.kernel, self.described, self.needs_empty_array = kernel, described, needs_empty_array
         self.session = kernel.client.session
 
     @property
@@ -75,27 +78,25 @@ class Launch:
             changes["stack"] = whole_number("stack", stack, _MAX_STACK_BYTES)
         if cooperative is not None:
             changes["cooperative"] = bool(cooperative)
-        return Launch(self.kernel, replace(described, **changes), self._may_be_empty)
+        return Launch(self.kernel, replace(described, **changes), self.needs_empty_array)
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Result:
         """Run, and wait. What the kernel writes lands in the arrays that were passed."""
         binder, staged = self.kernel.binder, Staged([self])
-        if (
-            self.send(self.described, binder.pack(arguments, keywords), staged, is_call=True)
-            is None
-        ):
-            return None  # type: ignore[return-value]  # as for any call that a plan records
+        parameters, uses = binder.pack(arguments, keywords)
+        if self._is_recorded(parameters, uses):
+            return None  # type: ignore[return-value]
+        self.session.submit(self.described, parameters, uses, staged, is_call=True)
         return self.session.await_result(staged, binder.names)
 
     def submit(self, /, *arguments: Any, **keywords: Any) -> Job:
         """Queue a job. Ordinary arrays are taken as they are now, and never changed."""
         binder, staged = self.kernel.binder, Staged([self])
-        job = staged.job = Job(self.session, binder.names)
-        if (
-            self.send(self.described, binder.pack(arguments, keywords), staged, is_call=False)
-            is None
-        ):
+        parameters, uses = binder.pack(arguments, keywords)
+        if self._is_recorded(parameters, uses):
             return None  # type: ignore[return-value]
+        job = staged.job = Job(self.session, binder.names)
+        self.session.submit(self.described, parameters, uses, staged)
         return job
 
     def map(
@@ -110,22 +111,19 @@ class Launch:
         """One job for each dict of arguments, with `fixed` sent once. Yields results in order."""
         return run_map(self, items, fixed, return_errors, progress)
 
-    def send(
-        self, described: jobs.Launch, packed: Packed, staged: Staged, is_call: bool
-    ) -> bool | None:
-        """Says whether the job has left the outbox, or None where a plan has recorded it."""
-        session, (parameters, uses) = self.session, packed
-        if not self._may_be_empty and 0 in described.grid:
-            self._check_empty(uses)
-        if plan := session.recording.get(None):
-            plan.record(self, packed)
-            return None
-        return session.submit(described, parameters, uses, staged, is_call)
+    def _is_recorded(self, parameters: bytearray, uses: list[Any]) -> bool:
+        if self.needs_empty_array:
+            self.check_empty(uses)
+        if plan := self.session.recording.get(None):
+            plan.record(self, (parameters, uses))
+        return plan is not None
 
-    def _check_empty(self, uses: list[Any]) -> None:
-        if all(
-            getattr(getattr(use, "array", None), "size", getattr(use, "size", 1)) for use in uses
-        ):
+    def check_empty(self, uses: list[Any]) -> None:
+        shapes = [
+            use.array.shape if isinstance(use, ResidentUse) else getattr(use, "shape", ())
+            for use in uses
+        ]
+        if not any(0 in shape for shape in shapes):
             raise LaunchError(
                 f"The grid of {self.kernel.name} is {self.grid}, so it would not run, and no array "
                 "is empty. Round the grid up, or use .over(n)."

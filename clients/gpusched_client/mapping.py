@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from gpusched.errors import ArgumentError, Error, LaunchError, OutOfMemory
 from gpusched.protocol import jobs, messages
 from gpusched.protocol.jobs import READ, WRITE
+from gpusched_client.overlaps import merge_aliases
 from gpusched_client.progress import is_wanted, progress_bar
 from gpusched_client.shared import stretch_of
 from gpusched_client.staged import Staged
@@ -51,11 +52,24 @@ class _Map:
         self._launch, self._session = launch, launch.session
         (block, uses), self._left = launch.kernel.binder.split(fixed)
         self._snapshots = Staged([launch])  # no job: it holds the fixed arrays as they are now
-        self._start = block, [use for use in uses if not self._fix(use)]
+        self._fixed = uses
+        twice = self._copy_aliases(uses)
+        self._start = block, [u for u in uses if getattr(u, "key", "") in twice or not self._fix(u)]
         self._described = launch.described
         if self._snapshots.rows:
             kept = jobs.Fixed(secrets.randbits(63), self._snapshots.rows, self._snapshots.memory)
             self._described = replace(launch.described, fixed=kept)
+
+    def _copy_aliases(self, uses: list[Any]) -> set[str]:
+        """An array that is passed twice must stay one buffer. Gives the keys of those."""
+        by_key, keys = {use.key: use for use in uses if isinstance(use, Use)}, set[str]()
+        for alias, merged in merge_aliases(uses)[1]:
+            first = by_key[merged.key]
+            if first.array is not None and not stretch_of(first.array, self._session.pool):
+                first.array = first.array if first.key in keys else first.array.copy()
+                alias.array = first.array  # a buffer has the shape of its first use
+            keys |= {alias.key, first.key}
+        return keys
 
     def _fix(self, use: Use | RaggedUse | TextureUse | ResidentUse) -> bool:
         """Take a fixed argument as it is now. Says whether it can stay on the devices."""
@@ -81,15 +95,13 @@ class _Map:
 
     def results(self, items: Iterable[Any], return_errors: bool) -> Generator[Any, None, None]:
         session, names = self._session, self._launch.kernel.binder.names
-        window: deque[Staged] = deque()
+        window, tolerated = deque[Staged](), Error if return_errors else ()
         try:
             for staged in self._finished(items, window):
                 result = session.result_of(staged, names, write_back=False)
                 if staged.cause:
                     session.note_seen(staged.cause)
-                if isinstance(result, Exception) and not (
-                    return_errors and isinstance(result, Error)
-                ):
+                if isinstance(result, Exception) and not isinstance(result, tolerated):
                     raise result
                 yield result
         finally:  # this may run in a finaliser
@@ -111,9 +123,10 @@ class _Map:
             for item in items:
                 staged = Staged([self])
                 try:
-                    has_left = launch.send(
-                        self._described, complete(start, left, item), staged, False
-                    )
+                    parameters, uses = complete(start, left, item)
+                    if launch.needs_empty_array:
+                        launch.check_empty(uses + self._fixed)
+                    has_left = session.submit(self._described, parameters, uses, staged)
                 except (ArgumentError, LaunchError, OutOfMemory) as error:
                     staged.outcome, has_left = error, True
                 window.append(staged)

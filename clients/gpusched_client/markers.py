@@ -69,6 +69,8 @@ def checked_dtype(dtype: DTypeLike) -> np.dtype[Any]:
 
 def const(array: ArrayLike | Resident) -> Const:
     """An input only, for a kernel that leaves out `const`. It is not downloaded."""
+    if isinstance(array, Out):
+        raise ArgumentError("An argument is either gs.const or gs.out.")
     return Const(array)
 
 

@@ -69,7 +69,7 @@ class Plan:
             )
         self._bytes = size
         uses = [self._as_resident(launch, use) for use in packed[1]]
-        pool = self._session.stager.pool
+        pool = self._session.pool
         resident = tuple((use.at, use.array.number_in(pool), use.access) for use in uses)
         for use in uses:
             self._accesses[use.array] = self._accesses.get(use.array, READ) | use.access
@@ -99,7 +99,7 @@ class Plan:
             raise LaunchError(
                 "A plan runs after its `with` block has ended, and outside any other."
             )
-        staged, pool = Staged([self]), session.stager.pool
+        staged, pool = Staged([self]), session.pool
         staged.more().repeat = whole_number("repeat", repeat, 1 << 48)
         staged.resident = tuple(
             (0, a.number_in(pool), access) for a, access in self._accesses.items()

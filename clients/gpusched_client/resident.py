@@ -36,7 +36,7 @@ class DeviceArray(Resident):
                 f"A resident array of {self.nbytes:,} bytes fits on no device: the largest has "
                 f"{most:,}. Split it into several."
             )
-        self._number = self._session.new_number()
+        self._number = next(self._session.numbers)
         self._session.check_open()
         self._session.outbox.post(messages.CreateArray(self._number, self.nbytes))
         self._release = weakref.finalize(self, self._session.release_array, self._number)
@@ -103,7 +103,7 @@ class DeviceArray(Resident):
             ) from None
         access = WRITE if size == self.nbytes else READ | WRITE
         staged = self._transfer(Use("rows", offset, READ, array, shape, self._dtype, size), access)
-        if stretch_of(array, self._session.stager.pool):  # it goes by reference
+        if stretch_of(array, self._session.pool):  # it goes by reference
             self._session.await_result(staged, [])
 
     def free(self) -> None:
@@ -112,7 +112,7 @@ class DeviceArray(Resident):
 
     def number_in(self, pool: object) -> int:
         """Its id, if it can be used through the client that has this pool."""
-        if pool is not self._session.stager.pool:
+        if pool is not self._session.pool:
             raise ArgumentError("A resident array belongs to another client. Copy it with .get().")
         if not self._release.alive:
             raise ArgumentError(f"A resident array has been freed: {self._dtype} {self._shape}.")
@@ -144,7 +144,7 @@ class DeviceArray(Resident):
         session, staged = self._session, Staged([self._client])
         session.check_open()
         use.is_exact = True
-        staged.resident = ((0, self.number_in(session.stager.pool), access),)
+        staged.resident = ((0, self.number_in(session.pool), access),)
         session.submit(_TRANSFER, b"", [use], staged)
         session.outbox.flush()
         return staged

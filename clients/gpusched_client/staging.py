@@ -51,9 +51,8 @@ class Stager:
         self.pool, self._await_turn = pool, await_turn
         self._pages = Pages()
 
-    def close(self) -> None:
+    def drop_pages(self) -> None:
         self._pages = Pages()
-        self.pool.close()
 
     def stage(self, staged: Staged, uses: list[Any], is_call: bool) -> None:
         pages, rows = self._pages.by_role, {}

@@ -140,9 +140,9 @@ class Connection:
             )
         if hello.token:
             context = self._daemon.loop.peers.get(hello.token)
-            if not isinstance(context, Context) or context.has_side_socket:
+            if not isinstance(context, Context) or context.pid:
                 raise Denied("The context's credential is unknown, or has been used.")
-            context.has_side_socket = True
+            context.pid = side.peer(self._socket).pid
             return context
         user = side.peer(self._socket).uid
         if user not in (os.getuid(), 0) and (reason := self._why_private()):

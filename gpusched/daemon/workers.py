@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from gpusched.config import Config, has_cards
 from gpusched.daemon.children import Child
 from gpusched.daemon.loop import Loop, Peer, log
+from gpusched.processes import await_exit
 from gpusched.protocol import messages
 from gpusched.protocol.codec import Decoder
 from gpusched.protocol.devices import DeviceInfo, DeviceStatus, Limits
@@ -23,7 +24,7 @@ class Context(Peer):
         self.worker = worker
         self.id: int | None = None  # the scheduler's, once it has a user
         self.user: int | None = None
-        self.has_side_socket = False
+        self.pid: int | None = None  # known once it has shown its credential
         self._early: list[messages.Message] | None = []  # until it has connected
 
     def send(self, message: messages.Message) -> bool:
@@ -106,6 +107,8 @@ class Worker(Child):
 
     def on_exit(self, how: str) -> None:
         for context in self.contexts.values():
+            if context.pid:  # it is dying too, but until then its copies may still land
+                await_exit(context.pid, seconds=5)
             self._lose(context)
         if self.status.state == "ready":
             log.warning("The worker of device %d %s. Starting another.", self.index, how)

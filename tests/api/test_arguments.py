@@ -267,6 +267,7 @@ def test_the_same_array_twice_is_one_buffer(client, kernel):
     saxpy_over(client, 3)(1, y[:], y, 3)
     assert_array_equal(y, [2, 4, 6])
     a = np.zeros(2, "i4")
+    assert next(kernel("is_same")[1, 1].map([{}], a=a, b=a, same=gs.out(1)))["same"][0]
     assert kernel("is_same")[1, 1](a, a, gs.out(1))["same"][0]
     assert not kernel("is_same")[1, 1](a, a.copy(), gs.out(1))["same"][0]
 

@@ -142,7 +142,7 @@ def test_a_job_cannot_name_memory_outside_its_segments(served, row, error):
 
     with gs.connect(served) as client:
         launch, session = spinner(client), client.session
-        staged, block = Staged([launch]), session.stager.pool.take(256)
+        staged, block = Staged([launch]), session.pool.take(256)
         staged.rows = row(block.place)
         session.submit(launch.described, bytearray(16), [], staged)
         session.wait(lambda: staged.outcome)

@@ -1,8 +1,6 @@
 """A run of kernel jobs: upload, launch, download."""
 
 from array import array
-from collections.abc import Hashable
-from math import prod
 from time import monotonic
 
 from gpusched.protocol.jobs import ALL_LAUNCHED, WRITE, Extras, Fixed, Measured
@@ -25,7 +23,7 @@ class Execution(Work):
     def perform(self) -> Steps[Measured]:
         device, lane, run, jobs = self.device, self.lane, self._run, self._run.jobs
         # Whatever is slow on the host comes before the first mark, or it would show in the timings.
-        launcher = Launcher(self.shared.kernels, run.launches, self.stream)
+        launcher = self.shared.kernels.launcher(run.launches, self.stream)
         if run.homes:
             launcher.place(run.homes, (yield from self.addresses(run.homes.values())))
         layout = Layout([job.arrays for job in jobs])
@@ -68,7 +66,7 @@ class Execution(Work):
 
         if run.after:
             yield from self.follow(run.after)
-        if launcher.kernels[0].info.prints:
+        if launcher.prints:
             yield from self.take_printer()
         writes_in_place = any(s[-1] & WRITE for extra, _ in extras for s in extra.stretches)
         marks, counts = self._launch(launcher, layout, uploaded, writes_in_place or bool(run.homes))
@@ -116,12 +114,9 @@ class Execution(Work):
         Gives the marks, and how many jobs lie between each two. Only jobs that could not simply run
         again are tracked one by one, since that costs a third as much as a launch.
         """
-        lane, run = self.lane, self._run
-        gates: list[Hashable] = [kernel for kernel in launcher.kernels if kernel.variables]
-        if max(prod(launch.grid) for launch in run.launches) >= self.device.info.limits.processors:
-            gates.append("compute")
-        waits = [gate for gate in gates if lane.queue_at(gate)]
-        has_waited = waits or run.after or launcher.kernels[0].info.prints
+        lane, run, has_waited = self.lane, self._run, launcher.prints or bool(self._run.after)
+        for gate in launcher.gates:
+            has_waited |= lane.queue_at(gate)
         if is_tracked:
             self.note_progress(1)
         else:
@@ -142,7 +137,7 @@ class Execution(Work):
         if is_tracked:
             self.note_progress(len(run.jobs) + 1)
         self.shared.computed[self.id] = lane.mark() if is_tracked else marks[-1]
-        for gate in gates:
+        for gate in launcher.gates:
             lane.hold(gate, marks[-1])
         return marks, counts
 

@@ -2,7 +2,8 @@
 
 import ctypes
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from math import prod
 
 from gpusched.errors import ProtocolError
 from gpusched.protocol.jobs import WRITE, Home, Job, Launch
@@ -71,6 +72,7 @@ class Kernels:
     def __init__(self, device: Device) -> None:
         self.device, self.binaries = device, dict[int, Binary]()
         self._loaded: dict[int, LoadedKernel] = {}
+        self._latest: dict[int, tuple[list[Launch], Launcher]] = {}
         self.stream, self._copied = device.new_stream(), device.new_event()
 
     def for_launch(self, launch: Launch) -> LoadedKernel:
@@ -85,7 +87,15 @@ class Kernels:
                 pass
         return kernel
 
+    def launcher(self, launches: list[Launch], stream: Stream) -> "Launcher":
+        """A stream's runs tend to be alike, so its latest is kept."""
+        latest = self._latest.get(id(stream))
+        if latest is None or latest[0] != launches:
+            latest = self._latest[id(stream)] = launches, Launcher(self, launches, stream)
+        return latest[1]
+
     def release(self, number: int) -> None:
+        self._latest.clear()
         self.binaries.pop(number, None)
         if loaded := self._loaded.pop(number, None):
             loaded.close(self.stream)
@@ -106,6 +116,11 @@ class Launcher:
             )
             for kernel, launch in zip(self.kernels, launches, strict=True)
         ]
+        self.gates: list[Hashable] = [kernel for kernel in self.kernels if kernel.variables]
+        blocks = max((prod(launch.grid) for launch in launches), default=0)
+        if blocks >= self._device.info.limits.processors and not is_recorded:
+            self.gates.append("compute")
+        self.prints = any(kernel.info.prints for kernel in self.kernels)
         self._resident: dict[int, tuple[int, int]] = {}
 
     def place(self, homes: dict[int, Home], addresses: list[int]) -> None:

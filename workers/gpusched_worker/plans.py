@@ -1,6 +1,5 @@
 """Plans: recorded launches, replayed as graphs."""
 
-from collections.abc import Hashable
 from time import monotonic
 
 from gpusched.protocol.jobs import Measured
@@ -35,7 +34,7 @@ class Replay(Work):
         addresses = yield from self.addresses(run.homes.values())
         launcher.place(run.homes, addresses)
         yield from self.follow(run.after)
-        if any(kernel.info.prints for kernel in launcher.kernels):
+        if launcher.prints:
             yield from self.take_printer()
         if addresses != plan.addresses:
             plan.close()
@@ -44,8 +43,7 @@ class Replay(Work):
         counts = zip((unrolled, 1), divmod(run.repeat if plan.steps else 0, unrolled), strict=True)
         graphs = [(self._graph(launcher, repeats), count) for repeats, count in counts if count]
 
-        gates: list[Hashable] = [kernel for kernel in launcher.kernels if kernel.variables]
-        for gate in gates:
+        for gate in launcher.gates:
             lane.queue_at(gate)
         self.note_progress(1)
         self.has_effects = True
@@ -55,7 +53,7 @@ class Replay(Work):
                 graph.launch(self.stream)
         self.note_progress(2)
         ended = self.shared.computed[self.id] = lane.mark()
-        for gate in gates:
+        for gate in launcher.gates:
             lane.hold(gate, ended)
         yield from self.until(ended)
         seconds = self.device.elapsed(started, ended)

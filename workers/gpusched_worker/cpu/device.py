@@ -138,7 +138,7 @@ class CpuDevice:
         """Its kernels call the C library's printf themselves."""
 
     def new_stream(self) -> Stream:
-        return None
+        return object()
 
     def new_event(self) -> Event:
         return [0.0]

@@ -11,6 +11,7 @@ from gpusched.errors import ArgumentError
 
 Array = NDArray[Any]
 Shape = int | tuple[int, ...] | list[int]
+_SEQUENCES = (tuple, list)
 _FILTERS, _ADDRESS_MODES = ("point", "linear"), ("clamp", "border", "wrap", "mirror")
 
 
@@ -49,10 +50,10 @@ def checked_shape(shape: Shape) -> tuple[int, ...]:
     if type(shape) is int and shape >= 0:
         return (shape,)
     try:
-        extents = tuple(map(operator.index, shape if isinstance(shape, tuple | list) else [shape]))
+        extents = tuple(map(operator.index, shape if isinstance(shape, _SEQUENCES) else [shape]))
     except TypeError:
         extents = (-1,)
-    if min(extents, default=0) < 0:
+    if extents and min(extents) < 0:
         raise ArgumentError(f"A shape is whole numbers from 0 up, not {shape!r:.80}.")
     return extents
 

@@ -55,53 +55,62 @@ class Stager:
         self._pages = Pages()
 
     def stage(self, staged: Staged, uses: list[Any], is_call: bool) -> None:
-        pages, rows = self._pages.by_role, {}
+        """Small arrays are staged right here, since a call for each would show in their rate."""
+        pages, rows, paged = self._pages.by_role, {}, 0
         uses, aliases = merge_aliases(uses)
         for use in uses:
-            if (kind := type(use)) is ResidentUse:
-                staged.resident += ((use.at, use.array.number_in(self.pool), use.access),)
-                if use.access & WRITE:
-                    staged.outputs.append((use, None, 0))
-                continue
-            if kind is not Use:
-                (self._stage_texture if kind is TextureUse else self._stage_ragged)(staged, use)
+            if type(use) is not Use:
+                self._stage_other(staged, use)
                 continue
             if aliases:
                 rows[use.key] = staged.next_row
-            array = use.array
-            if array is None or array.base is None or not self._by_reference(staged, use, is_call):
-                if use.size > SMALL_BYTES:
-                    self._stage_large(staged, use)
+            array: Any = use.array
+            if (
+                array is not None
+                and array.base is not None
+                and self._by_reference(staged, use, is_call)
+            ):
+                continue
+            access, size, source, target = use.access, use.size, use.source, 0
+            if size > SMALL_BYTES:
+                self._stage_large(staged, use)
+                continue
+            padded = (size + ALIGNMENT - 1) & -ALIGNMENT or ALIGNMENT
+            if access & READ and not source:
+                if (page := pages.get(access)) is None or (start := page.next) + padded > page.end:
+                    page = pages[access] = Page(self.pool.take(_PAGE_BYTES))
+                    start = page.next
+                page.next = start + padded
+                if use.is_plain and array.flags.c_contiguous:
+                    page.memory[start : start + size] = array
                 else:
-                    self._stage_small(staged, use, pages)
+                    np.ndarray(use.shape, use.dtype, page.memory, start)[...] = array
+                staged.held.append(page.block)
+                source = page.origin + start
+            if access & WRITE:
+                if (page := pages.get(-access)) is None or (start := page.next) + padded > page.end:
+                    page = pages[-access] = Page(self.pool.take(_PAGE_BYTES))
+                    start = page.next
+                page.next = start + padded
+                staged.outputs.append((use, page.block, start))
+                target = page.origin + start
+            staged.rows += _row(use.at, size if use.is_exact else padded, source, target)
+            paged += padded
+        staged.size += paged
+        staged.memory += paged
         if aliases:
             staged.more().aliases = [(alias.at, rows[first.key]) for alias, first in aliases]
             staged.aliases = {use.key: first.key for use, first in aliases if use.access & WRITE}
 
-    def _stage_small(self, staged: Staged, use: Use, pages: dict[int, Page]) -> None:
-        access, size, source, target = use.access, use.size, use.source, 0
-        padded = (size + ALIGNMENT - 1) & -ALIGNMENT or ALIGNMENT
-        if access & READ and not source:
-            if (page := pages.get(access)) is None or page.next + padded > page.end:
-                page = pages[access] = Page(self.pool.take(_PAGE_BYTES))
-            array: Any = use.array
-            start = page.next
-            page.next += padded
-            if array.dtype is use.dtype and array.flags.c_contiguous and use.dtype.isbuiltin == 1:
-                page.memory[start : start + size] = array
-            else:
-                np.ndarray(use.shape, use.dtype, page.memory, start)[...] = array
-            staged.held.append(page.block)
-            source = page.origin + start
-        if access & WRITE:
-            if (page := pages.get(-access)) is None or page.next + padded > page.end:
-                page = pages[-access] = Page(self.pool.take(_PAGE_BYTES))
-            target = page.origin + page.next
-            page.next += padded
-            staged.outputs.append((use, page.block, target - page.origin))
-        staged.rows += _row(use.at, size if use.is_exact else padded, source, target)
-        staged.size += padded
-        staged.memory += padded
+    def _stage_other(self, staged: Staged, use: ResidentUse | TextureUse | RaggedUse) -> None:
+        if isinstance(use, ResidentUse):
+            staged.resident += ((use.at, use.array.number_in(self.pool), use.access),)
+            if use.access & WRITE:
+                staged.outputs.append((use, None, 0))
+        elif isinstance(use, TextureUse):
+            self._stage_texture(staged, use)
+        else:
+            self._stage_ragged(staged, use)
 
     def _stage_large(self, staged: Staged, use: Use) -> None:
         source, target = use.source, 0

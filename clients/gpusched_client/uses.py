@@ -28,6 +28,7 @@ class Use(Struct, gc=False):
     size: int
     is_users: bool = True  # not made from a list, so that a call writes back to it
     is_const: bool = False  # the kernel declares that it only reads it
+    is_plain: bool = False  # numbers that need no converting
     source: int = 0  # where `map` has already staged it
     is_exact: bool = False  # no padding may travel with it
 
@@ -80,7 +81,7 @@ def pointer_putter(held: Type, path: str) -> Putter:
         kind = type(value)
         if kind is np.ndarray and value.dtype is plain:
             uses.append(
-                Use(path, at, access, value, value.shape, plain, value.nbytes, True, is_const)
+                Use(path, at, access, value, value.shape, plain, value.nbytes, True, is_const, True)
             )
         elif isinstance(value, Resident):
             if value.dtype is not plain:

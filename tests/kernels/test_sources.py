@@ -86,12 +86,23 @@ K = "__global__ void k(int* o) { *o = VALUE; }"
         "struct __align__(8) A { A(); int a = 7; };\nA::A() { std::cout << 1; }\n"
         "#define VALUE sizeof(A) - 1\n" + K,
         "#include <limits>\n#define VALUE std::numeric_limits<char>::digits\n" + K,
+        "#define old_lock lock\ntypedef pthread_mutex_t old_lock;\n#define VALUE 7\n" + K,
+        "#define seven v2_seven\n__device__ int seven() { return 7; }\n#define VALUE v2_seven()\n"
+        + K,
+        "#include <stdnoreturn.h>\n#include <complex.h>\n#define VALUE 7\n" + K,
         "#include <opencv2/core.hpp>\nusing namespace cv;\nMat image;\n#define VALUE 7\n" + K,
     ],
     ids=lambda source: source[:30],
 )
 def test_ways_of_writing_around_host_code(client, source):
     assert first_output(client, source + HOST, "k") == 7
+
+
+def test_a_block_that_one_header_opens_and_another_closes(client, tmp_path):
+    (tmp_path / "begin.h").write_text('extern "C" {\n')
+    (tmp_path / "end.h").write_text("}\n")
+    source = '#include "begin.h"\nvoid host(FILE*);\n#include "end.h"\n#define VALUE 7\n' + K + HOST
+    assert first_output(client, source, include_dirs=[tmp_path]) == 7
 
 
 def test_own_integer_typedefs_as_written_for_nvrtc(client):

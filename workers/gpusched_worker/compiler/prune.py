@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from gpusched.protocol.kernels import Source
-from gpusched_worker.compiler.scanner import Declaration, scan
+from gpusched_worker.compiler.scanner import KEYWORDS, Declaration, scan
 
 _FOR_DEVICE = {"__global__", "__device__", "__constant__", "__shared__", "__managed__"}
 _COMPILE_TIME = {"constexpr", "consteval"}
@@ -66,6 +66,15 @@ class Program:
     def _is_kernel(self, declaration: Declaration) -> bool:
         return "__global__" in self._expanded(declaration.head)
 
+    def _is_generated(self, declaration: Declaration) -> bool:
+        """A macro writes it, or pastes a device's name together, so what it declares is unknown."""
+        if declaration.function in self._macros:
+            is_first = declaration.tokens[0].text == declaration.function
+            if is_first or self._expanded([declaration.function]) & _FOR_DEVICE:
+                return True
+        is_pasted = "##" in self._expanded(declaration.names)
+        return is_pasted and bool(self._expanded(declaration.head) & _FOR_DEVICE)
+
     def _is_host_function(self, declaration: Declaration) -> bool:
         """A virtual or defaulted member stays, since it decides the layout of its class."""
         stays = _FOR_DEVICE | _COMPILE_TIME | {"virtual", "default", "typedef", "static_assert"}
@@ -73,7 +82,7 @@ class Program:
 
     def _is_for_host(self, declaration: Declaration) -> bool:
         head = self._expanded(declaration.head)
-        if declaration.function in self._macros:
+        if self._is_generated(declaration):
             return not head & (_FOR_DEVICE | _NO_STORAGE | {"struct", "class", "enum"})
         if declaration.function:
             return self._is_host_function(declaration) and "const" not in declaration.tokens[0]
@@ -84,20 +93,19 @@ class Program:
     def _is_root(self, declaration: Declaration, every_kernel: bool) -> bool:
         """Whether it may matter without being named."""
         head = self._expanded(declaration.head)
-        if declaration.function in self._macros or not declaration.names:
+        if self._is_generated(declaration) or not declaration.names:
             return "static_assert" not in head
         if "__global__" in head and declaration.function:
             return every_kernel
         is_variable = not declaration.function and not declaration.is_type
-        by_macro = bool(declaration.names & self._macros.keys())
         implicit = declaration.function == "operator" or {"using", "namespace"} <= head
-        return implicit or by_macro or (is_variable and bool(head & _FOR_DEVICE))
+        return implicit or (is_variable and bool(head & _FOR_DEVICE))
 
     def _reach(self, kernel: str | None) -> set[Declaration]:
         candidates = [d for d in self._declarations if not self._is_for_host(d)]
         by_name = defaultdict(list)
         for declaration in candidates:
-            for name in declaration.names:
+            for name in self._expanded(declaration.names) - KEYWORDS:
                 by_name[name].append(declaration)
         kept: set[Declaration] = set()
         seen: set[str] = set()

@@ -17,6 +17,7 @@ _TOKEN = re.compile(
 _DEFINE = re.compile(r"#\s*define\s+(\w+)(.*)", re.DOTALL)
 _BRANCH = re.compile(r"#\s*(if|el|endif)(\s+0\b)?")
 _TYPE_KEYWORDS = {"struct", "class", "union", "enum"}
+KEYWORDS = {*_TYPE_KEYWORDS, "template", "typedef", "const", "int", "void"}
 _ATTRIBUTES = {
     *("__launch_bounds__", "__align__", "__attribute__", "__declspec", "__cluster_dims__"),
     *("__maxnreg__", "alignas", "decltype", "noexcept", "throw"),
@@ -70,7 +71,7 @@ def _code(text: str, scanned: ScannedFile) -> Iterator[Token]:
         if match["directive"]:
             if define := _DEFINE.match(word):
                 scanned.macros.setdefault(define[1], set()).update(
-                    re.findall(r"\w+|<<<", define[2])
+                    re.findall(rf"{_STRING}|\w+|##", define[2])
                 )
             elif branch := _BRANCH.match(word):
                 if branch[1] == "if":
@@ -107,8 +108,11 @@ class _Splitter:
                 names = [word for word in names if word not in ("inline", "namespace", "extern")]
                 self.scanned.namespaces.update(names)
                 inner = scope + "".join(f"{name}::" for name in names)
-                yield from self.split(brace + 1, self.partner[brace], inner, nesting + 1)
-                index = self.partner[brace] + 1
+                closer = self.partner.get(brace, end)  # another file may close it
+                yield from self.split(brace + 1, closer, inner, nesting + 1)
+                index = closer + 1
+            elif self.words[index] == "}":
+                index += 1
             elif self.words[index + 1] == ":":  # public:
                 index += 2
             else:
@@ -127,7 +131,7 @@ class _Splitter:
             return None
         while words[index] not in ("{", "=", ";", ""):
             index += 1
-        return index if index in self.partner else None
+        return index if words[index] == "{" else None
 
     def _declaration(self, start: int, end: int, nesting: int) -> Declaration:
         found, words, index = Declaration([]), self.words, start
@@ -170,7 +174,7 @@ class _Splitter:
             index = closer + 1
         if found.function:
             found.names, found.is_type = {found.function}, False
-        found.names = {name for name in found.names if name.isidentifier()} - {"template"}
+        found.names = {name for name in found.names if name.isidentifier()} - KEYWORDS
         found.tokens = self.tokens[start : min(index + 1, end)]
         return found
 

@@ -15,7 +15,8 @@ _IN_LIBCUDACXX = (
 )
 _STANDARD = re.compile(
     r"""c?(assert|ctype|errno|fenv|float|inttypes|limits|locale|math|setjmp|signal|stdarg|stdbool
-    |stddef|stdint|stdio|stdlib|string|time|wchar)(\.h)?
+    |stddef|stdalign|stdatomic|stdnoreturn|complex|iso646|tgmath|threads|uchar|wctype
+    |stdint|stdio|stdlib|string|time|wchar)(\.h)?
     |algorithm|any|atomic|bitset|charconv|chrono|codecvt|condition_variable|deque|exception
     |execution|filesystem|format|forward_list|fstream|future|iomanip|ios|iosfwd|iostream|istream
     |iterator|list|locale|map|memory|mutex|new|numeric|ostream|queue|random|ranges|ratio|regex|set

@@ -6,7 +6,7 @@ import socket
 import weakref
 from collections.abc import Callable
 from itertools import count
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from gpusched.errors import Unavailable, rebuilt
 from gpusched.protocol import messages, side, sockets
@@ -44,6 +44,12 @@ class Connection:
             receiver, side_socket, self._handle, self.announce, self._needs_attention
         )
         _connections.add(self)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A client, and its kernels and resident arrays, cannot be pickled or deep-copied. "
+            "Pass client.address to gs.connect(), or an array's .get()."
+        )
 
     def on_job_news(self, news: JobNews | None) -> None:
         """None says that there will be no more."""

@@ -21,7 +21,7 @@ from gpusched_client.values import as_array, from_numbers
 if TYPE_CHECKING:
     from gpusched_client.client import Client
 
-Rows = slice | int | None
+Rows = slice | range | int | None
 _TRANSFER = Launch(TRANSFER)
 
 
@@ -126,6 +126,8 @@ class DeviceArray(Resident):
         """The offset, the shape and the bytes of these rows."""
         if rows is None:
             return 0, self._shape, self.nbytes
+        if isinstance(rows, range):
+            rows = slice(rows.start, rows.stop, rows.step)
         try:
             chosen = range(len(self))[rows if isinstance(rows, slice) else operator.index(rows)]
             if isinstance(chosen, range) and chosen.step != 1:

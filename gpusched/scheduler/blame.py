@@ -34,6 +34,10 @@ class Loss:
                     if not overwritten.isdisjoint(dict(task.arrays)):
                         self.outdated.add(task)
                     overwritten.update(array for array, access in task.arrays if access & WRITE)
+        if (
+            event.faulted and not self.running
+        ):  # on the CPU device, damage can show after the kernel
+            self.running, self.completed = self.completed, set()
         self.is_explained = event.faulted and bool(self.running)
 
     def progress(self, run: int) -> int:

@@ -221,6 +221,14 @@ def test_records_are_laid_out_as_the_struct_is(kernel, dtype):
     assert gaps["b"].tolist() == [1.5, 22]
 
 
+def test_thrusts_complex_numbers(client):
+    source = """#include <thrust/complex.h>
+    __global__ void k(thrust::complex<float>* z, thrust::complex<float> by) {
+        *z = thrust::conj(*z) * by;
+    }"""
+    assert client.kernel(source)[1, 1]([1j], 2j)["z"][0] == 2
+
+
 def test_a_list_of_tuples_for_an_array_of_structs(kernel):
     assert kernel("twice_b")[1, 2]([(1, 0.25), (2, 10)])["gaps"]["b"].tolist() == [1.5, 22]
 

@@ -47,7 +47,7 @@ def test_rows_are_read_and_written_without_the_rest(client):
         resident.set(values, rows)
         expected[rows] = values
     assert_array_equal(resident.get(), expected)
-    for rows in (11, slice(9, 13), slice(-2, None), slice(5, 5), slice(7, 3)):
+    for rows in (11, range(9, 13), slice(9, 13), slice(-2, None), slice(5, 5), slice(7, 3)):
         assert_array_equal(resident.get(rows), expected[rows])
 
 

@@ -68,6 +68,8 @@ def stand_in(header: str) -> str | None:
     """What NVRTC reads in this header's place, if anything."""
     if header == "cub/cub.cuh":
         return (OWN_HEADERS / "cub_collectives.h").read_text()
+    if header == "thrust/complex.h":  # which needs iostreams
+        return "#include <cuda/std/complex>\nnamespace thrust { using namespace cuda::std; }\n"
     if header in _IN_LIBCUDACXX:
         return f"#include <cuda/std/{header}>\nnamespace std {{ using namespace cuda::std; }}\n"
     return "" if _STANDARD.fullmatch(header) or is_for_host_code(header) else None

@@ -21,7 +21,7 @@ _OWN_HEADERS = Path(__file__).parent / "include"
 _SYSTEM = ("/usr", "/lib", "/lib64", "/bin", "/etc/ld.so.cache")
 _FLAGS = (
     *("-std=gnu++17", "-O2", "-shared", "-fPIC", "-fwhole-program", "-w", "-fpermissive", "-pipe"),
-    *("-fno-strict-aliasing", "-fwrapv", "-fno-math-errno", "-fno-exceptions", "-fsigned-char"),
+    *("-fno-strict-aliasing", "-fwrapv", "-fno-math-errno", "-fsigned-char"),
     *("-fno-gnu-unique", "-fcf-protection=none", "-U_FORTIFY_SOURCE", "-fno-threadsafe-statics"),
     *("-fmax-errors=3", "-Wl,-z,defs", "-s"),
 )

@@ -8,6 +8,7 @@ import select
 import signal
 import subprocess
 import sys
+from time import monotonic
 from typing import Any
 
 _ORDERS = "GPUSCHED_ORDERS"  # not an argument, because other users can read those
@@ -47,8 +48,28 @@ def die_with(parent: int) -> None:
         sys.exit()
 
 
+def wake_on(*signals: signal.Signals) -> int:
+    """A descriptor that these make readable. A handler alone can miss one that precedes a poll."""
+    woken, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(waker)
+    for number in signals:
+        signal.signal(number, lambda *_: None)
+    return woken
+
+
+def stop(children: list[subprocess.Popen[bytes]], seconds: float) -> None:
+    """Ask them to end, and kill those that have not in that time."""
+    for child in children:
+        child.terminate()
+    deadline = monotonic() + seconds
+    for child in children:
+        if child.poll() is None:
+            await_exit(child.pid, max(deadline - monotonic(), 0))
+        child.kill()
+        child.wait()
+
+
 def await_exit(pid: int, seconds: float) -> None:
-    """For a process that is not a child of this one."""
     with contextlib.suppress(ProcessLookupError):
         exited, poller = os.pidfd_open(pid), select.poll()
         poller.register(exited, select.POLLIN)

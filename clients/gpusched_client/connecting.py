@@ -6,13 +6,14 @@ import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import msgspec
 
 from gpusched.config import has_cards, make_config
 from gpusched.errors import ConfigError, Denied, Unavailable
-from gpusched.processes import describe_exit, spawn
+from gpusched.processes import describe_exit, spawn, stop
 from gpusched.protocol import side
 from gpusched.protocol.kernels import Inspection
 from gpusched_client.client import Client
@@ -56,14 +57,11 @@ def _start_private(settings: dict[str, Any]) -> Client:
     assert config.address is not None
     daemon = spawn("gpusched.daemon", {"settings": msgspec.to_builtins(config)})
 
-    def stop() -> None:
-        daemon.terminate()
-        daemon.wait()
-
+    end = partial(stop, [daemon], 10)
     try:
-        client = _open(config.address, _await_start(daemon, config.address), stop)
+        client = _open(config.address, _await_start(daemon, config.address), end)
     except BaseException:
-        stop()
+        end()
         raise
     if problems := [device.problem for device in client.known_devices if device.problem]:
         client.close()

@@ -12,6 +12,7 @@ from time import monotonic
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from gpusched.config import HOST_MEMORY
 from gpusched.errors import OutOfMemory
@@ -40,13 +41,16 @@ class Segment:
         self._unshare(self.number)
 
 
-class Block:
-    __slots__ = ("_returned", "is_lent", "offset", "place", "segment", "size")
+class Block(Struct, eq=False):
+    segment: Segment
+    offset: int
+    size: int
+    _returned: deque[Any]
+    is_lent: bool = False
 
-    def __init__(self, segment: Segment, offset: int, size: int, returned: deque[Any]) -> None:
-        self.segment, self.offset, self.size, self._returned = segment, offset, size, returned
-        self.place = segment.number << OFFSET_BITS | offset
-        self.is_lent = False
+    @property
+    def place(self) -> int:
+        return self.segment.number << OFFSET_BITS | self.offset
 
     def __del__(self) -> None:  # it may run anywhere, so it takes no lock
         self._returned.append((self.segment, self.offset, self.size, self.is_lent))

@@ -77,14 +77,14 @@ class Loop:
             self._handle_news()
 
     def _handle_news(self) -> bool:
+        # Descriptors first, so that no job joins a context which a departure is about to close.
+        # One at a time: a callback may close a descriptor, and its number may be used again.
+        for descriptor, _ in (ready := self._descriptors.poll(0, 1)):
+            self._watched[descriptor]()
         if has_message := sockets.is_readable(self.router):
             self._receive()
             spinning.after_send()
-        # One at a time: a callback may close a descriptor, and its number may be used again.
-        for descriptor, _ in self._descriptors.poll(0, 1):
-            self._watched[descriptor]()
-            return True
-        return has_message
+        return has_message or bool(ready)
 
     def _receive(self) -> None:
         identity, body = self.router.recv(), self.router.recv()

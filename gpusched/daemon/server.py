@@ -14,6 +14,7 @@ from gpusched.daemon.loop import Loop, log
 from gpusched.daemon.segments import Segments
 from gpusched.daemon.workers import Fleet
 from gpusched.errors import Unavailable
+from gpusched.processes import stop, wake_on
 from gpusched.protocol import side
 from gpusched.scheduler import events, machine
 from gpusched.scheduler.state import State, Store
@@ -58,12 +59,7 @@ class Daemon:
 
     def serve(self, announce: bool = False) -> None:
         """Until SIGTERM, SIGINT or `stop`."""
-        woken, waker = socket.socketpair()
-        waker.setblocking(False)
-        signal.set_wakeup_fd(waker.fileno())
-        self.loop.watch(woken.fileno(), self.stop)
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: None)
+        self.loop.watch(wake_on(signal.SIGTERM, signal.SIGINT), self.stop)
         try:
             if announce:
                 self.fleet.when_started(self._announce)
@@ -74,7 +70,6 @@ class Daemon:
                 if self.state.holding and monotonic() > self.state.now + _TICK_SECONDS:
                     self.tell(events.Tick())
         finally:
-            signal.set_wakeup_fd(-1)
             self._shut_down()
 
     def _announce(self) -> None:
@@ -90,10 +85,8 @@ class Daemon:
         self._door.close()
         for compiler in self.compilers.processes:
             compiler.kill()
-        for worker in self.fleet.workers:
-            worker.process.terminate()  # it waits for its contexts, so the card is free afterwards
-        for child in (*self.compilers.processes, *self.fleet.workers):
-            child.process.wait()
+        # A worker waits for its contexts, so the card is free afterwards.
+        stop([child.process for child in (*self.compilers.processes, *self.fleet.workers)], 5)
 
 
 def _default_address() -> str:

@@ -76,7 +76,7 @@ def test_a_killed_daemon_fails_its_jobs_and_leaves_no_process(device):
 
 def test_interrupts_at_any_moment_leave_the_client_usable(device):
     code = """
-import random, signal
+import random, signal, time
 signal.signal(signal.SIGALRM, lambda *frame: signal.raise_signal(signal.SIGINT))
 with gs.local([sys.argv[1]]) as client:
     random.seed(1)
@@ -88,6 +88,7 @@ with gs.local([sys.argv[1]]) as client:
                 jobs.append(saxpy.submit(2, x, gs.out(1), 1))
                 jobs[-1].result()
                 saxpy(2, x, gs.out(1), 1)
+            time.sleep(0.2)  # the signal may still be on its way
         except KeyboardInterrupt:
             pass
     print({job.result(timeout=30)["y"].item() for job in jobs})"""

@@ -3,11 +3,10 @@
 import os
 import select
 import signal
-import sys
 
 import zmq
 
-from gpusched.processes import describe_exit, die_with, spawn, take_orders
+from gpusched.processes import describe_exit, die_with, spawn, take_orders, wake_on
 from gpusched.protocol import messages, sockets
 from gpusched.protocol.codec import Decoder, encode
 from gpusched_worker import progress
@@ -59,16 +58,16 @@ class ContextProcess:
 def main() -> None:
     orders = take_orders()
     die_with(orders["parent"])
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    terminated = wake_on(signal.SIGTERM)
     socket = sockets.connect(orders["address"], orders["token"].encode())
     decoder = Decoder[messages.ToWorker](messages.ToWorker)
     poller = zmq.Poller()
+    poller.register(terminated, zmq.POLLIN)
     poller.register(socket, zmq.POLLIN)
     contexts: dict[int, ContextProcess] = {}  # by each descriptor that is watched
     socket.send(encode(messages.Ready()))
     try:
-        while True:
-            ready, _ = poller.poll()[0]
+        while (ready := poller.poll()[0][0]) != terminated:
             if ready is not socket:
                 context = contexts[ready]
                 if contexts.pop(context.ruined, None):

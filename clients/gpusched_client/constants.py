@@ -7,7 +7,7 @@ import numpy as np
 
 from gpusched.errors import ArgumentError
 from gpusched.protocol.kernels import KernelInfo, Kind, Type
-from gpusched_client.dtypes import Mismatch
+from gpusched_client.dtypes import Mismatch, native
 from gpusched_client.values import array_bytes, stored_putter
 
 MAX_BYTES = 16 << 20  # they travel with each message
@@ -36,7 +36,7 @@ def _pack(held: Type, value: Any) -> bytes:
     if held.kind == Kind.ARRAY:
         data = array_bytes(value, held)
     elif held.kind == Kind.OPAQUE and isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        data = value.astype(value.dtype.newbyteorder("=")).tobytes()
+        data = value.astype(native(value.dtype)).tobytes()
     else:
         stored_putter(held)(value, block := bytearray(held.size), 0, [])
         data = bytes(block)

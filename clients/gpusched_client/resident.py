@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from gpusched_client.client import Client
 
 Rows = slice | range | int | None
+_UNTYPED = (list, tuple, range, int, float, complex)  # values that bring no dtype
 _TRANSFER = Launch(TRANSFER)
 
 
@@ -90,7 +91,7 @@ class DeviceArray(Resident):
     def _fill(self, values: Any, rows: Rows) -> None:
         offset, shape, size = self._part(rows)
         try:
-            is_plain = isinstance(values, list | tuple | range | int | float | complex)
+            is_plain = isinstance(values, _UNTYPED)
             array = from_numbers(values, self._dtype) if is_plain else _as_array(values)
             if not np.can_cast(array.dtype, self._dtype, "equiv"):
                 raise Mismatch(f"got {array.dtype}. Convert it with .astype({self._dtype})")
@@ -158,7 +159,7 @@ def _as_array(values: Any) -> Array:
 
 def put(client: "Client", values: ArrayLike, dtype: DTypeLike | None = None) -> DeviceArray:
     try:
-        if isinstance(values, list | tuple | range | int | float | complex):
+        if isinstance(values, _UNTYPED):
             array = (
                 np.asarray(values) if dtype is None else from_numbers(values, checked_dtype(dtype))
             )

@@ -79,7 +79,7 @@ class Daemon:
         log.info("Serving at %s", self.address)
         if path := os.environ.get("NOTIFY_SOCKET"):
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notices:
-                notices.sendto(b"READY=1", "\0" + path[1:] if path.startswith("@") else path)
+                notices.sendto(b"READY=1", side.unix_name(path))
 
     def _shut_down(self) -> None:
         self._door.close()

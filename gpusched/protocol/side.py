@@ -21,13 +21,18 @@ def own_address() -> str:
     return f"ipc://@gpusched-{os.getuid()}"
 
 
+def unix_name(path: str) -> str:
+    """ZeroMQ and systemd write an abstract socket's leading zero byte as @."""
+    return "\0" + path[1:] if path.startswith("@") else path
+
+
 def side_path(address: str) -> str:
     path = address.removeprefix("ipc://")
     if path == address or not path:
         raise ConfigError(f"The address {address!r} is not of the form ipc:///path or ipc://@name.")
     if len(os.fsencode(path)) > _MAX_PATH_BYTES:
         raise ConfigError(f"The address {address!r} is too long: {_MAX_PATH_BYTES} bytes at most.")
-    return ("\0" + path[1:] if path.startswith("@") else path) + _SUFFIX
+    return unix_name(path) + _SUFFIX
 
 
 def new_socket() -> socket.socket:

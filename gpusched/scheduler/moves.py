@@ -76,8 +76,7 @@ def evict(state: State, worker: Worker, shortfall: int, client: Client, task: Ta
         array = copy.array
         if copy.users or task.stage is not QUEUED:
             continue
-        elsewhere = any(other is not copy and not other.arriving for other in array.copies.values())
-        if elsewhere or array.is_zero or array.lost:
+        if storage.has_twin(copy) or array.is_zero or array.lost:
             storage.drop(state, copy)
         elif state.host not in array.copies:
             _spill(state, copy, worker, client, task)
@@ -87,9 +86,7 @@ def _spill(state: State, copy: Copy, worker: Worker, client: Client, task: Task)
     host, array = state.host, copy.array
     if host.used + array.charge > host.memory:
         for spare in list(host.copies):
-            if not spare.users and any(
-                c is not spare and not c.arriving for c in spare.array.copies.values()
-            ):
+            if not spare.users and storage.has_twin(spare):
                 storage.drop(state, spare)
     if host.used + array.charge <= host.memory:
         context = contexts.context_for(state, worker, array.client.user, 0)

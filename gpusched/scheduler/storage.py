@@ -47,6 +47,11 @@ def is_current(copy: Copy) -> bool:
     return copy.array.copies.get(copy.store) is copy
 
 
+def has_twin(copy: Copy) -> bool:
+    """Whether another copy has arrived, so that dropping this one loses nothing."""
+    return any(other is not copy and not other.arriving for other in copy.array.copies.values())
+
+
 def drop(state: State, copy: Copy) -> None:
     del copy.array.copies[copy.store], copy.store.copies[copy]
     if not copy.users:

@@ -15,16 +15,13 @@ class Tag(IntEnum):
     POINTER = 0x0F
     STRUCT = 0x13
     TYPEDEF = 0x16
-    UNION = 0x17
     BASE_CLASS = 0x1C
-    SUBRANGE = 0x21
     NUMBER = 0x24
     CONST = 0x26
     FUNCTION = 0x2E
     VARIABLE = 0x34
     VOLATILE = 0x35
     RESTRICT = 0x37
-    NAMESPACE = 0x39
     VOID = 0x3B
 
 
@@ -36,8 +33,6 @@ class At(IntEnum):
     ORIGIN = 0x31
     COUNT = 0x37
     OFFSET = 0x38
-    FILE = 0x3A
-    DECLARATION = 0x3C
     ENCODING = 0x3E
     TYPE = 0x49
     SYMBOL = 0x2007

@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from gpusched.errors import CompileError
+from gpusched.protocol.devices import WARP
 from gpusched.protocol.kernels import KernelInfo, KernelReport, Occupancy
 from gpusched_worker.compiler import nvrtc, toolkit
 
@@ -19,7 +20,6 @@ _PROCESSORS = {
     **dict.fromkeys((90, 100, 103), (2048, 228)),
 }
 _FACTORS = {1: "threads", 2: "registers", 4: "shared memory", 8: "blocks", 16: "barriers"}
-_WARP = 32
 _SHOWN = (32, 64, 128, 256, 512, 1024)
 
 
@@ -51,7 +51,7 @@ def report(info: KernelInfo, target: str, threads: Executor) -> KernelReport:
     table = re.search(r"occupancy\[\d+\] = \{(.*)\}", ptx)
     values = map(int, table[1].split(",") if table else ())
     rows = {}
-    for block in range(_WARP, (info.launch_bound or 1024) + _WARP, _WARP):
+    for block in range(WARP, (info.launch_bound or 1024) + WARP, WARP):
         blocks, factors = [*islice(values, 2), 0, 0][:2]  # PTX leaves out trailing zeros
         limits = tuple(name for bit, name in _FACTORS.items() if factors & bit)
         rows[block] = Occupancy(block, blocks, blocks * block / resident, limits)

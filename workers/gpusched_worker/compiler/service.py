@@ -82,7 +82,8 @@ class Compiler:
         if target != CPU_TARGET:
             return Binary(info, symbol, unit.image)
         named = replace(source, kernel=source.kernel or info.name)
-        versions = [Program(source).pruned(named.kernel), unit.files]
+        pruned = Program(source).pruned(named.kernel)
+        versions = [pruned] if pruned == unit.files else [pruned, unit.files]
         return cpu_build.build(named, versions, info, unit.ptx.reach(symbol))
 
 

@@ -35,7 +35,7 @@ _FOR_HOST_CODE = re.compile(
     |thrust/(?!complex\.h|pair\.h|tuple\.h|functional\.h|swap\.h).*|cub/device/.*""",
     re.VERBOSE,
 )
-_INCLUDE = re.compile(r'#[ \t]*include[ \t]*[<"]([^<>"\n]+)[>"]')
+INCLUDE = re.compile(r'(#[ \t]*include[ \t]*)[<"]([^<>"\n]+)[>"]')
 
 
 @cache
@@ -56,7 +56,7 @@ def device_runtime() -> bytes:
 
 
 def included(files: dict[str, str]) -> set[str]:
-    return {name for text in files.values() for name in _INCLUDE.findall(text)} - files.keys()
+    return {name for text in files.values() for _, name in INCLUDE.findall(text)} - files.keys()
 
 
 def is_for_host_code(header: str) -> bool:

@@ -96,11 +96,7 @@ def _write(folder: Path, source: Source, info: KernelInfo) -> None:
     for path, text in source.files.items():
         for pattern, replacement in _REWRITES:
             text = re.sub(pattern, replacement, text)
-        text = re.sub(
-            r'(#[ \t]*include[ \t]*)[<"]([^<>"\n]+)[>"]',
-            lambda match: _include(match, local),
-            text,
-        )
+        text = toolkit.INCLUDE.sub(lambda match: _include(match, local), text)
         quoted = path.replace("\\", "\\\\").replace('"', '\\"')
         (folder / local[path]).write_text(f'#line 1 "{quoted}"\n{text}\n')
     addresses = ", ".join(f"(void*)&{variable.name}" for variable in info.variables)

@@ -19,6 +19,7 @@ extern "C" __global__ void increment(int* counts) { counts[threadIdx.x] += 1; }
 extern "C" __global__ void decrement_twice(int* counts) { counts[threadIdx.x] -= 2; }
 
 extern "C" __global__ void linger(long long ticks, int* count) {
-    for (long long start = clock64(); clock64() - start < ticks;) {}
+    for (long long last = clock64(), now; ticks > 0; last = now)
+        if ((now = clock64()) > last) ticks -= now - last;
     *count += 1;
 }

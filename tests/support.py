@@ -27,10 +27,12 @@ __global__ void hungry(float* data, int rounds) {
     #pragma unroll
     for (int i = 0; i < 100; i++) data[i * 1024 + threadIdx.x + blockIdx.x * blockDim.x] = held[i];
 }"""
-# A tick is a nanosecond on the CPU device and a little less on a card.
+# A tick is a nanosecond on the CPU device and a little less on a card. There a thread can resume on
+# a multiprocessor whose clock is far behind, so only steps forward count.
 SPIN = """
 __global__ void spin(long long ticks, int* count) {
-    for (long long start = clock64(); clock64() - start < ticks;) {}
+    for (long long last = clock64(), now; ticks > 0; last = now)
+        if ((now = clock64()) > last) ticks -= min(now - last, 20000000LL);
     *count += 1;
 }"""
 A_WHILE = 500_000_000

@@ -61,6 +61,7 @@ def read_info(card: Any) -> DeviceInfo:
         threads_per_processor=read("MAX_THREADS_PER_MULTIPROCESSOR"),
         processors=read("MULTIPROCESSOR_COUNT"),
     )
+    cards = _visible_cards()
     result, free, total = driver.cuMemGetInfo()
     checked((result,))
     return DeviceInfo(
@@ -71,6 +72,6 @@ def read_info(card: Any) -> DeviceInfo:
         memory=total,
         free_memory=free,
         limits=limits,
-        peers=tuple(_uuid(other) for other in _visible_cards() if _can_read(card, other)),
-        visible_cards=len(_visible_cards()),
+        peers=tuple(_uuid(other) for other in cards if _can_read(card, other)),
+        visible_cards=len(cards),
     )

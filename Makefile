@@ -9,6 +9,9 @@ demo: $(VENV)/.installed  ## Run the examples: on the GPUs, else on the CPU devi
 	$(BIN)/python examples/sine_integral.py
 	$(BIN)/python examples/nbody.py
 	$(BIN)/python examples/pipeline.py
+	$(BIN)/python examples/heat.py
+	$(BIN)/python examples/matmul.py
+	$(BIN)/python examples/histogram.py
 	$(BIN)/python examples/greyscale.py --output $(VENV)/grey.png
 	$(BIN)/python examples/bit_errors.py --output $(VENV)/bit_errors.png
 

@@ -23,3 +23,10 @@ extern "C" __global__ void linger(long long ticks, int* count) {
         if ((now = clock64()) > last) ticks -= now - last;
     *count += 1;
 }
+
+extern "C" __global__ void churn_each(int rounds, unsigned* out) {
+    size_t i = blockIdx.x * (size_t)blockDim.x + threadIdx.x;
+    unsigned state = i;
+    for (int round = 0; round < rounds; round++) state = (state ^ state >> 7) * 1664525 + 1;
+    out[i] = state;
+}

@@ -10,7 +10,7 @@ from gpusched.protocol.kernels import Binary, KernelInfo
 from gpusched.scheduler import events, machine
 from gpusched.scheduler.state import State, Store
 
-_BINARY = Binary(KernelInfo("k", (), 0, 0, 0, 0, 0, "x", "x", False), "k", b"")
+BINARY = Binary(KernelInfo("k", (), 0, 0, 0, 0, 0, "x", "x", False), "k", b"")
 
 
 class Simulation:
@@ -35,7 +35,7 @@ class Simulation:
 
     def join(self, client: int, user: int = 0) -> None:
         self.tell(events.ClientJoined(client, user))
-        self.tell(events.KernelBuilt(client, client + 1, {"sm": _BINARY}))
+        self.tell(events.KernelBuilt(client, client + 1, {"sm": BINARY}))
 
     def create_array(self, client: int, size: int) -> int:
         number = next(self._numbers)
@@ -83,9 +83,8 @@ class Simulation:
             match action:
                 case events.ToContext(context, messages.Run() | messages.Move() as work):
                     worker = self._contexts[context][0]
-                    jobs = len(work.jobs) if isinstance(work, messages.Run) else 0.1
                     start = max(self.now, self._free_at[worker])
-                    self._free_at[worker] = end = start + self.seconds[worker] * jobs
+                    self._free_at[worker] = end = start + self.duration(worker, work)
                     heapq.heappush(self._coming, (end, next(self._numbers), context, work))
                 case events.ToClient(client, messages.Finished() | messages.Failed() as ending):
                     finished = isinstance(ending, messages.Finished)
@@ -97,6 +96,9 @@ class Simulation:
                     self._contexts[context] = worker, {}
                 case events.CloseContext(context):
                     heapq.heappush(self._coming, (self.now, next(self._numbers), context, None))
+
+    def duration(self, worker: int, work: messages.Run | messages.Move) -> float:
+        return self.seconds[worker] * (len(work.jobs) if isinstance(work, messages.Run) else 0.1)
 
     def _run(self, context: int, run: messages.Run) -> None:
         worker, progress = self._contexts[context]

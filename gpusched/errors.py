@@ -31,6 +31,14 @@ class OutOfMemory(Error):
     """The job needs more memory than there is."""
 
 
+class SplitError(Error):
+    """The kernel cannot be split, or does not keep to what was declared."""
+
+
+class HaloWritten(SplitError):
+    """A block wrote a neighbour's rows, so that array has to be merged."""
+
+
 class DataLost(Error):
     """An array that a job was writing in place can no longer be trusted."""
 
@@ -48,7 +56,7 @@ class ProtocolError(Error):
 
 
 _KINDS: list[type[Exception]] = [*Error.__subclasses__(), CancelledError]
-_BY_NAME = {kind.__name__: kind for kind in _KINDS}
+_BY_NAME = {kind.__name__: kind for kind in _KINDS} | {HaloWritten.__name__: SplitError}
 
 
 def rebuilt(kind: str, message: str) -> Exception:

@@ -101,3 +101,7 @@ def program(code, *arguments, **keywords):
 def command(*arguments, **keywords):
     words = [sys.executable, "-m", "gpusched_cli", *map(str, arguments)]
     return subprocess.run(words, capture_output=True, text=True, **keywords)
+
+
+def split_kernel(client, name):
+    return client.kernel(ROOT / "tests/splitting/kernels.cu", name)

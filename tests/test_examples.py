@@ -20,12 +20,24 @@ def run(folder, *words):
         ("greyscale", "grey.png"),
         ("sine_integral", "1.658347594219"),
         ("bit_errors", "within 5 standard errors"),
-        ("nbody", "400 steps"),
         ("pipeline", "8 histograms"),
     ],
 )
 def test_each_example_checks_itself(example, expected, tmp_path):
     assert expected in run(tmp_path, ROOT / f"examples/{example}.py")
+
+
+@pytest.mark.parametrize(
+    ("example", "expected"),
+    [
+        ("heat", "devices [0, 1]: 3,200 bytes moved a step"),
+        ("matmul", "devices [0, 1]"),
+        ("histogram", "devices [0, 1]"),
+        ("nbody", "400 steps"),
+    ],
+)
+def test_the_split_examples_on_two_devices(example, expected, device, tmp_path):
+    assert expected in run(tmp_path, ROOT / f"examples/{example}.py", device, device)
 
 
 def test_greyscale_keeps_a_phones_photo_upright(tmp_path):

@@ -12,6 +12,8 @@ import numpy as np
 import gpusched_client as gs
 from benchmarks.work import COUNTERS, SOURCE, Array, Work, averages, require
 
+_BY_ROWS = dict.fromkeys(("a", "b", "out"), gs.rows())
+
 
 class System:
     def __init__(self, devices: list[str]) -> None:
@@ -32,21 +34,29 @@ class System:
         pinned[...] = array
         return pinned
 
-    def caller(self, work: Work) -> Callable[[], Array]:
+    def caller(self, work: Work, split: Any = None) -> Callable[[], Array]:
         (launch, shape, n), arrays = self._launch(work), list(work.cases[0].values())
+        launch = launch.split(**split) if split else launch
         return lambda: launch(*arrays, gs.out(shape), n)["out"]
 
     def in_place_caller(self, work: Work) -> Callable[[], Array]:
         (launch, _, n), out = self._launch(work), np.zeros_like(work.expected[0])
         return lambda: launch(*work.cases[0].values(), out, n)["out"]
 
-    def pinned_caller(self, work: Work) -> Callable[[], Array]:
+    def pinned_caller(self, work: Work, split: Any = None) -> Callable[[], Array]:
         (launch, shape, n), arrays = (
             self._launch(work),
             [*map(self._pinned, work.cases[0].values())],
         )
         out = self.client.empty(shape, work.expected[0].dtype)
+        launch = launch.split(**split) if split else launch
         return lambda: launch(*arrays, gs.out(into=out), n)["out"]
+
+    def split_caller(self, work: Work) -> Callable[[], Array]:
+        return self.caller(work, _BY_ROWS)
+
+    def pinned_split_caller(self, work: Work) -> Callable[[], Array]:
+        return self.pinned_caller(work, _BY_ROWS)
 
     def submitter(self, work: Work) -> Callable[[int], Array]:
         launch, shape, n = self._launch(work)

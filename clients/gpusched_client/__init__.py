@@ -11,17 +11,19 @@ from gpusched.errors import (
     LaunchError,
     OutOfMemory,
     ProtocolError,
+    SplitError,
     Unavailable,
 )
 from gpusched_client.client import Client
 from gpusched_client.connecting import connect, inspect, local
+from gpusched_client.declarations import reduce, rows
 from gpusched_client.jobs import Job
 from gpusched_client.kernel import Kernel
 from gpusched_client.launch import Launch
 from gpusched_client.markers import const, out, texture
 from gpusched_client.plans import Plan
 from gpusched_client.resident import DeviceArray
-from gpusched_client.results import Result, Timings
+from gpusched_client.results import Result, Shard, Timings
 
 __all__ = [
     "ArgumentError",
@@ -41,6 +43,8 @@ __all__ = [
     "Plan",
     "ProtocolError",
     "Result",
+    "Shard",
+    "SplitError",
     "Timings",
     "Unavailable",
     "connect",
@@ -48,5 +52,7 @@ __all__ = [
     "inspect",
     "local",
     "out",
+    "reduce",
+    "rows",
     "texture",
 ]

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from gpusched.protocol import messages
 from gpusched.protocol.codec import encode
 from gpusched.protocol.devices import DeviceStatus
-from gpusched.protocol.kernels import Inspection
+from gpusched.protocol.kernels import Inspection, Source
 from gpusched_client.kernel import Kernel
 from gpusched_client.markers import Array, Shape, checked_dtype, checked_shape
 from gpusched_client.plans import Plan
@@ -30,6 +30,7 @@ class Client:
         weakref.finalize(self, session.leave)
         self.known_devices = session.first_devices().devices
         session.least_jobs = 2 * len(self.known_devices) + 1
+        self.helpers: dict[str, int] = {}  # the kernels that join shards' results, by name
         self._kernels = weakref.WeakValueDictionary[bytes, Kernel]()
 
     def __enter__(self) -> Self:
@@ -62,9 +63,11 @@ class Client:
         self.session.check_open()
         read = read_source(source, name, options, include_dirs, signature)
         if not (kernel := self._kernels.get(key := encode(read))):
-            compiled = self.session.ask(lambda n: messages.Compile(n, read), messages.Compiled)
-            kernel = self._kernels[key] = Kernel(self, compiled)
+            kernel = self._kernels[key] = Kernel(self, read)
         return kernel
+
+    def compile(self, source: Source) -> messages.Compiled:
+        return self.session.ask(lambda n: messages.Compile(n, source), messages.Compiled)
 
     def inspect(
         self,

@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -47,29 +48,30 @@ def _copy_piece(
         done.put(index)
 
 
-def copy(
-    target: Array, source: Array, keep: object, on_progress: Callable[[int], None] | None = None
-) -> None:
-    """`keep` lives until no thread copies. `on_progress` hears how many bytes are in place."""
+def copy(target: Array, source: Array, keep: object) -> None:
+    """`keep` lives until no thread copies."""
     if target.nbytes < 2 * _LEAST_PIECE:
         target[...] = source
-        return
-    if source.flags.c_contiguous and target.flags.c_contiguous:
-        target, source = target.reshape(-1), source.reshape(-1)
-        if source.dtype == target.dtype:
-            target, source = target.view(np.uint8), source.view(np.uint8)
+    else:
+        copy_abreast([(target, source, lambda _: None)], keep)
+
+
+def copy_abreast(arrays: Sequence[Any], keep: object) -> None:
+    """Each is a target, a source, and a function that hears how many bytes are in place.
+
+    They advance together, since a shard needs the same part of each.
+    """
     if not _helpers.are_started:
         _helpers.start()
-    row = target.nbytes // len(target)
-    threads = THREADS if target.nbytes > _WORTH_ALL_THREADS else min(THREADS, _FEW_THREADS)
-    piece = min(max(-(-target.nbytes // threads), _LEAST_PIECE), _LARGEST_PIECE)
-    step, done = -(-piece // row), SimpleQueue[Any]()
-    starts = range(0, len(target), step)
-    for index, start in enumerate(starts):
-        part = slice(start, start + step)
-        _helpers.pieces.put((target[part], source[part], index, done, keep))
+    total = sum(target.nbytes for target, *_ in arrays)
+    threads = THREADS if total > _WORTH_ALL_THREADS else min(THREADS, _FEW_THREADS)
+    size = min(max(-(-total // threads), _LEAST_PIECE), _LARGEST_PIECE)
+    pieces = sorted((piece for each in arrays for piece in _cut(size, *each)), key=itemgetter(0))
+    done = SimpleQueue[Any]()
+    for index, (_, target, source, _, _) in enumerate(pieces):
+        _helpers.pieces.put((target, source, index, done, keep))
     finished, in_place = set(), 0
-    while in_place < len(starts):
+    while in_place < len(pieces):
         try:
             if done.empty():
                 _copy_piece(*_helpers.pieces.get_nowait())
@@ -79,6 +81,19 @@ def copy(
             raise outcome
         finished.add(outcome)
         while in_place in finished:
+            *_, on_progress, end = pieces[in_place]
+            on_progress(end)
             in_place += 1
-        if on_progress:
-            on_progress(min(in_place * step, len(target)) * row)
+
+
+def _cut(
+    size: int, target: Array, source: Array, on_progress: Callable[[int], None]
+) -> Iterator[tuple[float, Array, Array, Callable[[int], None], int]]:
+    if source.flags.c_contiguous and target.flags.c_contiguous:
+        target, source = target.reshape(-1), source.reshape(-1)
+        if source.dtype == target.dtype:
+            target, source = target.view(np.uint8), source.view(np.uint8)
+    rows, row = len(target), target.nbytes // len(target)
+    for start in range(0, rows, step := -(-size // row)):
+        end = min(start + step, rows)
+        yield start / rows, target[start:end], source[start:end], on_progress, end * row

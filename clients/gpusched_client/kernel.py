@@ -1,12 +1,14 @@
 """A compiled kernel, from which launches are made."""
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from gpusched.errors import LaunchError
+from msgspec.structs import replace
+
+from gpusched.errors import CompileError, LaunchError, SplitError
 from gpusched.protocol import jobs, messages
 from gpusched.protocol.devices import Dim3
-from gpusched.protocol.kernels import KernelInfo
+from gpusched.protocol.kernels import KernelInfo, Source
 from gpusched_client import geometry
 from gpusched_client.binding import Binder
 from gpusched_client.launch import Launch
@@ -20,8 +22,10 @@ _REMEMBERED_LAUNCHES = 256
 class Kernel:
     """`kernel[grid, block]` and `kernel.over(shape)` give launches."""
 
-    def __init__(self, client: "Client", compiled: messages.Compiled) -> None:
-        self.client, self._compiled = client, compiled
+    def __init__(self, client: "Client", source: Source) -> None:
+        self.client, self._source, self._forms = client, source, dict[str, Kernel]()
+        self._compiled = compiled = client.compile(source)
+        self.number = compiled.kernel
         self.info: KernelInfo = next(iter(compiled.infos.values()))
         self.binder = Binder(self.info)
         # Equal launches share one description, which lets their jobs travel together.
@@ -45,11 +49,8 @@ class Kernel:
                 "A launch is kernel[grid, block] or kernel[grid, block, shared_bytes]."
             )
         grid, block = geometry.as_dim3(size[0], "grid", 0), geometry.as_dim3(size[1], "block", 1)
-        return Launch(
-            self,
-            self._describe(grid, block, size[2] if size[2:] else 0),
-            needs_empty_array=0 in grid,
-        )
+        described = self._describe(grid, block, size[2] if size[2:] else 0)
+        return Launch(self, described, self.client.session, needs_empty_array=0 in grid)
 
     def over(self, shape: Any, block: Any = None, shared_bytes: int = 0) -> Launch:
         """At least one thread an element. `shape` is in NumPy's order, and `block` is x, y, z."""
@@ -57,7 +58,15 @@ class Kernel:
         hungriest = max(infos.values(), key=lambda info: info.registers)
         limits = next(d.limits for d in self.client.known_devices if d.target in infos)
         grid, chosen = geometry.cover(hungriest, limits, shape, block)
-        return Launch(self, self._describe(grid, chosen, shared_bytes))
+        return Launch(self, self._describe(grid, chosen, shared_bytes), self.client.session)
+
+    def in_form(self, form: Literal["shard", "checked"]) -> "Kernel":
+        if form not in self._forms:
+            try:
+                self._forms[form] = Kernel(self.client, replace(self._source, form=form))
+            except CompileError as error:
+                raise SplitError(f"{self.name} cannot be built to run in shards: {error}") from None
+        return self._forms[form]
 
     def why_not(self, index: int, grid: Dim3, block: Dim3, shared: int) -> str | None:
         """Why this device cannot take such a launch."""

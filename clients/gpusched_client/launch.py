@@ -3,15 +3,20 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from gpusched.errors import LaunchError
 from gpusched.protocol import jobs
+from gpusched.protocol.splits import Split
 from gpusched_client.constants import pack_constants
+from gpusched_client.declarations import ByRows, Reduced
 from gpusched_client.geometry import whole_number
 from gpusched_client.jobs import Job
 from gpusched_client.mapping import run_map
 from gpusched_client.results import Result
+from gpusched_client.session import Session
+from gpusched_client.splitting import Splitter
 from gpusched_client.staged import Staged
 from gpusched_client.uses import ResidentUse
 
@@ -20,19 +25,18 @@ if TYPE_CHECKING:
 
 _MAX_STACK_BYTES = 512 << 10
 _MAX_NAME_CHARACTERS = 200
+_MAX_SHARDS = 1 << 16
 
 
-class Launch:
+class Launch(Struct, frozen=True, eq=False):
     """Immutable, so it can be kept and shared between threads."""
 
-    __slots__ = ("described", "kernel", "needs_empty_array", "session")
-
-    def __init__(
-        self, kernel: "Kernel", described: jobs.Launch, needs_empty_array: bool = False
-    ) -> None:
-        """A grid of no blocks `needs_empty_array`, or it would pass for a job that had run."""
-        self.kernel, self.described, self.needs_empty_array = kernel, described, needs_empty_array
-        self.session = kernel.client.session
+    kernel: "Kernel"
+    described: jobs.Launch
+    session: Session
+    needs_empty_array: bool = False  # a grid of no blocks would pass for a job that had run
+    splitter: Splitter | None = None
+    shards: int = 0
 
     @property
     def grid(self) -> tuple[int, int, int]:
@@ -54,12 +58,14 @@ class Launch:
         heap: int | None = None,
         stack: int | None = None,
         cooperative: bool | None = None,
+        shards: int | None = None,
     ) -> "Launch":
         """A launch like this one, with these changes.
 
         `device` is an index into `client.devices()`, and `name` a label for messages. `constants`
         sets `__constant__` and `__device__` variables. `heap` is the bytes that `malloc` can give
         out, and `stack` each thread's. `cooperative` is for a cubin with a grid-wide barrier.
+        `shards` makes `split` cut the grid evenly, whatever the devices' speeds.
         """
         described, changes = self.described, dict[str, Any]()
         if device is not None:
@@ -78,13 +84,18 @@ class Launch:
             changes["stack"] = whole_number("stack", stack, _MAX_STACK_BYTES)
         if cooperative is not None:
             changes["cooperative"] = bool(cooperative)
-        return Launch(self.kernel, replace(described, **changes), self.needs_empty_array)
+        count = self.shards if shards is None else whole_number("shards", shards, _MAX_SHARDS)
+        return replace(self, described=replace(described, **changes), shards=count)
+
+    def split(self, /, **access: ByRows | Reduced) -> "Launch":
+        """This launch, spread over the devices. `access` declares arrays by their names."""
+        return replace(self, splitter=Splitter(self.kernel, access))
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Result:
         """Run, and wait. What the kernel writes lands in the arrays that were passed."""
         binder, staged = self.kernel.binder, Staged([self])
         parameters, uses = binder.pack(arguments, keywords)
-        if self._is_recorded(parameters, uses):
+        if self._is_recorded(parameters, uses, staged):
             return None  # type: ignore[return-value]
         self.session.submit(self.described, parameters, uses, staged, is_call=True)
         return self.session.await_result(staged, binder.names)
@@ -93,9 +104,9 @@ class Launch:
         """Queue a job. Ordinary arrays are taken as they are now, and never changed."""
         binder, staged = self.kernel.binder, Staged([self])
         parameters, uses = binder.pack(arguments, keywords)
-        if self._is_recorded(parameters, uses):
+        if self._is_recorded(parameters, uses, staged):
             return None  # type: ignore[return-value]
-        job = staged.job = Job(self.session, binder.names)
+        job = staged.job = Job(self.session, binder.names, self.splitter is not None)
         self.session.submit(self.described, parameters, uses, staged)
         return job
 
@@ -111,11 +122,18 @@ class Launch:
         """One job for each dict of arguments, with `fixed` sent once. Yields results in order."""
         return run_map(self, items, fixed, return_errors, progress)
 
-    def _is_recorded(self, parameters: bytearray, uses: list[Any]) -> bool:
+    def split_of(self, parameters: Any, uses: list[Any]) -> Split | None:
+        if self.splitter is None:
+            return None
+        return self.splitter.describe(self.described, self.shards, parameters, uses)
+
+    def _is_recorded(self, parameters: bytearray, uses: list[Any], staged: Staged) -> bool:
         if self.needs_empty_array:
             self.check_empty(uses)
         if plan := self.session.recording.get(None):
             plan.record(self, (parameters, uses))
+        elif self.splitter:
+            staged.more().split = self.split_of(parameters, uses)
         return plan is not None
 
     def check_empty(self, uses: list[Any]) -> None:

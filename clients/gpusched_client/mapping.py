@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from gpusched.errors import ArgumentError, Error, LaunchError, OutOfMemory
+from gpusched.errors import ArgumentError, Error, LaunchError, OutOfMemory, SplitError
 from gpusched.protocol import jobs, messages
 from gpusched.protocol.jobs import READ, WRITE
 from gpusched_client.overlaps import merge_aliases
@@ -87,7 +87,7 @@ class _Map:
             return False
         stager.await_turn(use.array, READ)
         use.source, use.array = stager.snapshot(snapshots, use) * (use.access & READ), None
-        if use.is_const and use.size:
+        if use.is_const and use.size and not self._launch.splitter:
             snapshots.rows += jobs.ARRAY.pack(use.at, use.size, use.source, 0)
             snapshots.memory += jobs.aligned(use.size)
             return True
@@ -126,8 +126,10 @@ class _Map:
                     parameters, uses = complete(start, left, item)
                     if launch.needs_empty_array:
                         launch.check_empty(uses + self._fixed)
+                    if launch.splitter:
+                        staged.more().split = launch.split_of(parameters, uses)
                     has_left = session.submit(self._described, parameters, uses, staged)
-                except (ArgumentError, LaunchError, OutOfMemory) as error:
+                except (ArgumentError, LaunchError, OutOfMemory, SplitError) as error:
                     staged.outcome, has_left = error, True
                 window.append(staged)
                 held += staged.size

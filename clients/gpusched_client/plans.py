@@ -71,10 +71,11 @@ class Plan:
         uses = [self._as_resident(launch, use) for use in packed[1]]
         pool = self._session.pool
         resident = tuple((use.at, use.array.number_in(pool), use.access) for use in uses)
+        extras = jobs.Extras(split=launch.split_of(packed[0], uses)) if launch.splitter else None
         for use in uses:
             self._accesses[use.array] = self._accesses.get(use.array, READ) | use.access
         index = self._launches.setdefault(launch.described, len(self._launches))
-        self._steps.append(jobs.Job(0, index, bytes(packed[0]), b"", 0, resident))
+        self._steps.append(jobs.Job(0, index, bytes(packed[0]), b"", 0, resident, extras))
         self._kernels.add(launch.kernel)
 
     def _as_resident(self, launch: "Launch", use: Any) -> ResidentUse:

@@ -16,9 +16,9 @@ from msgspec import Struct
 
 from gpusched.config import HOST_MEMORY
 from gpusched.errors import OutOfMemory
-from gpusched.gaps import Gaps
 from gpusched.protocol.jobs import OFFSET_BITS, aligned
 from gpusched.protocol.memory import address_of, create_segment
+from gpusched.ranges import Gaps
 from gpusched_client.dtypes import DType
 from gpusched_client.markers import Array
 

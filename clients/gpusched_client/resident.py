@@ -32,10 +32,11 @@ class DeviceArray(Resident):
     def __init__(self, client: "Client", shape: tuple[int, ...], dtype: DType) -> None:
         self._client, self._session = client, client.session
         self._shape, self._dtype = shape + dtype.shape, native(dtype.base)
-        if self.nbytes > (most := max(device.memory for device in client.known_devices)):
+        on_devices = sum(device.memory for device in client.known_devices)
+        if self.nbytes > on_devices + (on_host := self._session.welcome.spill_bytes):
             raise OutOfMemory(
-                f"A resident array of {self.nbytes:,} bytes fits on no device: the largest has "
-                f"{most:,}. Split it into several."
+                f"A resident array of {self.nbytes:,} bytes does not fit: the devices have "
+                f"{on_devices:,} together, and the host {on_host:,} (spill_memory_mib)."
             )
         self._number = next(self._session.numbers)
         self._session.check_open()

@@ -20,6 +20,17 @@ class Timings:
     batch: int  # above 1, this tiny job travelled with others, and the device's times are means
 
 
+@dataclass(frozen=True)
+class Shard:
+    """A part of a split job. Its times are seconds, from its device's events."""
+
+    device: int
+    blocks: range  # along the axis that the grid was cut on
+    upload: float
+    kernel: float
+    download: float
+
+
 class Outcome(Struct, gc=False):
     """Shared by the jobs that were timed together."""
 
@@ -67,7 +78,23 @@ class Result(Struct, eq=False):
 
     @property
     def devices(self) -> list[int]:
-        return [self._outcome.finished.device]
+        finished = self._outcome.finished
+        return finished.split.devices.copy() if finished.split else [finished.device]
+
+    @property
+    def shards(self) -> list[Shard]:
+        """Empty unless it was split. For a plan, those of its last step."""
+        split = self._outcome.finished.split
+        return [
+            Shard(each.device, range(each.first, each.end), each.upload, each.kernel, each.download)
+            for each in (split.shards if split else ())
+        ]
+
+    @property
+    def moved(self) -> int:
+        """Bytes of resident arrays that a split job copied between devices, or through the host."""
+        split = self._outcome.finished.split
+        return split.moved if split else 0
 
     @property
     def stdout(self) -> str:

@@ -141,7 +141,7 @@ class Stager:
         block, counter = self._take(staged, use.size), self._take(staged, 8)
         word = ctypes.c_int64.from_address(counter.segment.address + counter.offset)
         word.value = 0
-        staged.more().arriving.append((staged.next_row, counter.place))
+        staged.more().arriving.append((staged.next_row, counter.place, 0))
         staged.streamed += ((block.view(use.shape, use.dtype), use.array, word),)
         return block.place
 
@@ -151,8 +151,11 @@ class Stager:
         held = staged.held
         try:
             yield
-            for target, source, word in staged.streamed:
-                copies.copy(target, source, held, partial(setattr, word, "value"))
+            copies.copy_abreast(
+                [(*arrays, partial(setattr, word, "value")) for *arrays, word in staged.streamed],
+                held,
+            )
+            for *_, word in staged.streamed:
                 word.value = 1 << 62
         except BaseException:
             for *_, word in staged.streamed:

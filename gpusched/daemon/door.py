@@ -113,7 +113,11 @@ class Connection:
         match request, self._peer:
             case messages.Hello() as hello, None:
                 self._peer, config = self._admit(hello), self._daemon.config
-                limits = config.max_queued_jobs, config.max_queued_mib << 20
+                limits = (
+                    config.max_queued_jobs,
+                    config.max_queued_mib << 20,
+                    config.spill_memory_mib << 20,
+                )
                 self._send(messages.Welcome(self._peer.token, *limits))
             case messages.Share(size), Client() as client if descriptors:
                 shared = segments.add(descriptors[0], size, client.user, len(client.segments))

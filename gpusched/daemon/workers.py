@@ -102,7 +102,9 @@ class Worker(Child):
         )
         peers = info.peers if self.fleet.config.peer_copies else ()
         log.info("Device %d is ready: %s %s", self.index, info.name, info.uuid)
-        self.fleet.tell(events.WorkerReady(self.index, info.target, memory, info.uuid, peers))
+        threads = info.limits.processors * info.limits.threads_per_processor * (info.kind == "cuda")
+        ready = events.WorkerReady(self.index, info.target, memory, info.uuid, peers, threads)
+        self.fleet.tell(ready)
         self.fleet.on_settled(info.visible_cards)
 
     def on_exit(self, how: str) -> None:

@@ -1,7 +1,7 @@
 """Messages to msgpack and back. What arrives is checked against the types that may arrive."""
 
 import threading
-from typing import Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 
 import msgpack
 import msgspec
@@ -11,6 +11,8 @@ from gpusched.errors import ProtocolError
 MAX_MESSAGE_BYTES = 256 << 20
 _BINARY = (bytes, bytearray)
 T = TypeVar("T")
+Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 48)]
+Positive = Annotated[int, msgspec.Meta(ge=1, le=1 << 48)]
 
 
 class _Packers(threading.local):

@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from gpusched.protocol.codec import Count
 from gpusched.protocol.devices import Dim3
-
-Count = Annotated[int, Meta(ge=0, le=1 << 48)]
+from gpusched.protocol.splits import Shard, Split
 
 # A place is a segment's id and an offset into it, in one integer. No place is 0.
 OFFSET_BITS = 40
@@ -17,6 +17,9 @@ SMALL_BYTES = 64 << 10  # neighbouring arrays up to this size share one copy
 # One array of a job: where its pointer goes in the parameter block, its size in bytes, the place
 # to upload it from (0: it starts as zeros) and the place to download it to (0: it is only read).
 ARRAY = struct.Struct("<4Q")
+# An array that the client is still staging: its index among the job's, the place of the count of
+# staged bytes, and how many of those lie before it.
+Arriving = tuple[Count, Count, Count]
 ABANDONED = -1  # in a count of staged bytes: the client gave up
 
 READ, WRITE = 1, 2  # an access is either or both
@@ -28,6 +31,8 @@ TRANSFER = 0
 # A run's progress is how many of its jobs have begun, and one more once all have ended. This value
 # says that any of them may be running.
 ALL_LAUNCHED = 0xFFFF_FFFF
+
+MAX_STDOUT = 16 << 20  # of one job
 
 
 def aligned(size: int) -> int:
@@ -57,9 +62,11 @@ class Extras(Struct, array_like=True):
     aliases: list[tuple[Count, Count]] = []  # another pointer to an array
     tables: list[tuple[Count, bytes]] = []  # an array is passed as pointers to these int64 offsets
     textures: list[Texture] = []
-    arriving: list[tuple[Count, Count]] = []  # an array, and the place of its count of staged bytes
+    arriving: list[Arriving] = []
     stretches: list[tuple[int, Count, Count, int]] = []  # of client.empty: id, start, end, access
     repeat: Count = 1  # for a plan
+    split: Split | None = None
+    shard: Shard | None = None
 
 
 class Job(Struct, array_like=True, gc=False):
@@ -73,11 +80,12 @@ class Job(Struct, array_like=True, gc=False):
 
 
 class Fixed(Struct, frozen=True, array_like=True):
-    """The constant arrays of a `map`, which stay on a device between its jobs."""
+    """The constant arrays of a `map` or a split job, which stay on a device between its runs."""
 
     id: int
     arrays: bytes
     memory: Count
+    arriving: tuple[Arriving, ...] = ()
 
 
 class Launch(Struct, frozen=True, array_like=True):
@@ -104,6 +112,7 @@ class Home(Struct, frozen=True, array_like=True):
     on_host: bool
     offset: int
     size: int
+    start: int = 0  # of those bytes, within the array
 
 
 class Measured(Struct, frozen=True, array_like=True):

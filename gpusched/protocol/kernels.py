@@ -1,6 +1,7 @@
 """A kernel on its way from source to binary, and what the compiler reports about it."""
 
 from enum import StrEnum
+from typing import Literal
 
 from msgspec import Struct
 
@@ -19,6 +20,7 @@ class Source(Struct, frozen=True):
     options: tuple[str, ...] = ()
     binary: bytes = b""  # PTX, cubin or fatbin, in place of `files`
     signature: str | None = None  # declared by the user, for a binary
+    form: Literal["whole", "shard", "checked"] = "whole"  # the last two run a part of the grid
 
 
 def check_size(source: Source) -> None:
@@ -75,6 +77,22 @@ class Variable(Struct, frozen=True):
     used: bool  # by this kernel
 
 
+UNKNOWN_ORIGIN, VARIABLE_ORIGIN = -1, -2
+
+
+class Touch(Struct, frozen=True):
+    """One way in which a kernel uses global memory."""
+
+    kind: str  # "load", "store", or an atomic: "sum", "min", "max", "or" and so on
+    width: int
+    origins: tuple[int, ...]  # where in the parameter block its pointer may come from
+
+
+class Footprint(Struct, frozen=True):
+    obstacle: str  # to any split, or empty
+    touches: tuple[Touch, ...] = ()
+
+
 class KernelInfo(Struct, frozen=True):
     """What one kernel takes and needs, once compiled for one target."""
 
@@ -89,9 +107,9 @@ class KernelInfo(Struct, frozen=True):
     block_axes: str  # and blockIdx
     block_sensitive: bool  # it uses shared memory or block barriers
     prints: bool = False
-    allocates: bool = False  # it calls malloc or new on the device
     cooperative: bool = False  # it has a grid-wide barrier
     variables: tuple[Variable, ...] = ()
+    footprint: Footprint | None = None  # for the forms that run a part of the grid
 
     @property
     def signature(self) -> str:

@@ -4,9 +4,11 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from gpusched.protocol.codec import Count
 from gpusched.protocol.devices import DeviceInfo, DeviceStatus
-from gpusched.protocol.jobs import Count, Home, Job, Launch, Measured
+from gpusched.protocol.jobs import Home, Job, Launch, Measured
 from gpusched.protocol.kernels import Binary, Inspection, KernelInfo, Source
+from gpusched.protocol.splits import SplitReport
 
 VERSION = 1
 Jobs = Annotated[list[Job], Meta(min_length=1)]
@@ -37,6 +39,7 @@ class Welcome(Message):
     token: bytes  # the identity to use on the ZeroMQ socket
     max_jobs: int  # unfinished at one time
     max_bytes: int
+    spill_bytes: int
 
 
 class Share(Message):
@@ -121,7 +124,7 @@ class Submit(Message):
 class CreateArray(Message):
     """A resident array of zeros."""
 
-    array: int
+    array: Count
     size: Count
 
 
@@ -167,6 +170,7 @@ class Finished(Message):
     jobs: list[int]
     device: int
     measured: Measured
+    split: SplitReport | None = None
 
 
 class Failed(Message):

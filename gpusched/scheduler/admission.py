@@ -2,10 +2,10 @@
 
 from gpusched.errors import Denied, Error, OutOfMemory, ProtocolError, Unavailable
 from gpusched.protocol import messages
-from gpusched.protocol.jobs import ARRAY
+from gpusched.protocol.jobs import ARRAY, TRANSFER
 from gpusched.protocol.kernels import Binary
 from gpusched.protocol.messages import Problem
-from gpusched.scheduler import endings, order
+from gpusched.scheduler import endings, order, storage
 from gpusched.scheduler.costs import Speeds
 from gpusched.scheduler.events import ToClient
 from gpusched.scheduler.placement import may_ever_run
@@ -17,13 +17,15 @@ def add_kernel(client: Client, number: int, binaries: dict[str, Binary]) -> None
     client.kernels[number] = Kernel(
         infos[0].name,
         {target: [messages.Load(number, binary)] for target, binary in binaries.items()},
-        runs_alone=any(info.prints for info in infos),  # or jobs' lines could not be told apart
+        runs_alone=any(
+            info.prints or info.footprint for info in infos
+        ),  # lines, or a shard's table
     )
 
 
 def add_plan(state: State, client: Client, plan: messages.DefinePlan) -> messages.Answer:
     parts = [client.kernels.get(number) for number in {launch.kernel for launch in plan.launches}]
-    loads = [part.loads for part in parts if part and part.loads and not part.is_plan]
+    loads = [part.loads for part in parts if part and part.loads and not part.plan]
     if len(loads) < len(parts):
         error = ProtocolError("A plan's kernel was not compiled through this client.")
         return messages.Refused(plan.request, Problem.of(error))
@@ -31,7 +33,8 @@ def add_plan(state: State, client: Client, plan: messages.DefinePlan) -> message
     own = messages.LoadPlan(number, plan.launches, plan.steps)
     targets = {worker.target for worker in state.workers.values()}.intersection(*loads)
     by_target = {t: [*(load for part in loads for load in part[t]), own] for t in targets}
-    client.kernels[number] = Kernel("The plan", by_target, runs_alone=True, is_plan=True)
+    has_splits = any(step.extras and step.extras.split for step in plan.steps)
+    client.kernels[number] = Kernel("The plan", by_target, True, own, has_splits)
     return messages.Planned(plan.request, number)
 
 
@@ -66,19 +69,35 @@ def admit(state: State, client: Client, submit: messages.Submit) -> None:
             for array_id, start, end, access in job.extras.stretches:
                 stretches = client.stretches.setdefault(array_id, Stretches())
                 order.link_stretch(task, stretches, start, end, access)
-            if kernel.is_plan:
+            if kernel.plan:
                 task.slices = Slices(job.extras.repeat)
+            task.is_split = kernel.has_splits or job.extras.split is not None
 
         if task.failure:
             endings.pass_on(state, client, task, task.failure)
-        elif memory > known_to_fit[index] and (error := why_unplaceable(state, task)):
-            endings.fail(state, client, task, Problem.of(error))
+        elif task.is_split or (memory > known_to_fit[index] and why_unplaceable(state, task)):
+            _admit_unfitting(state, client, task)
         else:
             known_to_fit[index] = max(memory, known_to_fit[index])
             if task.blockers:
                 order.offer(state, client, task)
             else:
                 queues[index].append(task)
+
+
+def _admit_unfitting(state: State, client: Client, task: Task) -> None:
+    """It need not fit a device if it runs in pieces."""
+    task.is_split |= task.launch.kernel == TRANSFER and bool(task.arrays and state.workers)
+    if not task.is_split and (error := why_unplaceable(state, task)):
+        endings.fail(state, client, task, Problem.of(error))
+    elif not task.blockers:
+        state.enqueue(client, task)
+
+
+def memory_for(task: Task) -> int:
+    launch = task.launch
+    resident = sum(storage.charge_for(array, task.reach(array)) for array in dict(task.arrays))
+    return task.job.memory + resident + launch.heap + (launch.fixed.memory if launch.fixed else 0)
 
 
 def _refusal(state: State, client: Client, submit: messages.Submit) -> Error | None:
@@ -99,7 +118,7 @@ def why_unplaceable(state: State, task: Task) -> Error | None:
     most = -1
     for worker in state.workers.values():
         if may_ever_run(task, worker):
-            if task.memory <= worker.memory:
+            if task.memory <= worker.memory or task.is_split:
                 return None
             most = max(most, worker.memory)
     name = endings.title(task)
@@ -107,5 +126,5 @@ def why_unplaceable(state: State, task: Task) -> Error | None:
         return Unavailable(f"{name} can run on no working device. See client.devices().")
     return OutOfMemory(
         f"{name} needs {task.memory:,} bytes of device memory, and the largest device that can run "
-        f"it has {most:,}. Run it on smaller pieces."
+        f"it has {most:,}. Run it on smaller pieces, or split it by gs.rows."
     )

@@ -2,7 +2,7 @@
 
 from gpusched.protocol.messages import ReleaseFixed
 from gpusched.scheduler.events import CloseContext, OpenContext, ToContext
-from gpusched.scheduler.state import Context, State, Worker
+from gpusched.scheduler.state import Client, Context, State, Worker
 
 
 def context_for(state: State, worker: Worker, user: int, heap: int) -> Context:
@@ -33,6 +33,12 @@ def close_if_abandoned(state: State, context: Context) -> None:
 def release_fixed(state: State, context: Context, fixed: int) -> None:
     context.worker.used -= context.fixed.pop(fixed)[1]
     state.actions.append(ToContext(context.id, ReleaseFixed(fixed)))
+
+
+def release_all_fixed(state: State, client: Client) -> None:
+    for context in state.contexts.values():
+        for fixed in [number for number, (owner, _) in context.fixed.items() if owner is client]:
+            release_fixed(state, context, fixed)
 
 
 def make_room(state: State, worker: Worker, keep: Context | None, keep_fixed: int | None) -> None:

@@ -2,9 +2,11 @@
 
 from collections import deque
 
-from gpusched.scheduler import contexts, endings, moves, placement
+from gpusched.protocol.jobs import TRANSFER
+from gpusched.scheduler import contexts, endings, moves, placement, storage
 from gpusched.scheduler.runs import may_follow, start_run
-from gpusched.scheduler.state import QUEUED, Client, Context, QueueKey, State, Task, Worker
+from gpusched.scheduler.splitting import turns
+from gpusched.scheduler.state import QUEUED, Client, Context, Crew, QueueKey, State, Task, Worker
 
 
 def dispatch(state: State) -> None:
@@ -15,7 +17,9 @@ def dispatch(state: State) -> None:
     while state.open and len(queues) > len(passed):
         key = next(key for key in queues if key not in passed) if passed else next(iter(queues))
         (client, place, _), queue = key, queues[key]
-        if isinstance(place, Context):
+        if place == "split":
+            is_served = bool(queue) and turns.serve(state, client, queue)
+        elif isinstance(place, Context):
             is_served = _serve_followers(state, client, queue, place, reserved)
         else:
             is_served = _serve(state, client, queue, reserved)
@@ -36,6 +40,11 @@ def _serve(state: State, client: Client, queue: deque[Task], reserved: set[Worke
     task = queue[0]
     if task.arrays and (problem := moves.why_unreadable(task)):
         endings.fail(state, client, task, problem)
+        return True
+    is_transfer = task.launch.kernel == TRANSFER and task.arrays and not isinstance(client, Crew)
+    if is_transfer and not task.suspect and storage.is_sharded(task.arrays[0][0]):
+        task.is_split = True
+        state.enqueue(client, queue.popleft())
         return True
     if state.suspects.get(client.user) and not task.suspect:
         return False  # the user's contexts must empty for the suspects
@@ -83,7 +92,7 @@ def _shortfall(client: Client, task: Task, worker: Worker) -> int:
     if launch.fixed and not (context and launch.fixed.id in context.fixed):
         needed += launch.fixed.memory
     if task.arrays:
-        needed += moves.missing_bytes(task, worker)
+        needed += moves.missing_room(task, worker)
     return worker.used + needed - worker.memory
 
 

@@ -5,6 +5,8 @@ from concurrent.futures import CancelledError
 from gpusched.errors import DataLost
 from gpusched.protocol.jobs import TRANSFER, WRITE, Measured
 from gpusched.protocol.messages import Failed, Finished, Problem
+from gpusched.protocol.splits import SplitReport
+from gpusched.ranges import Ranges
 from gpusched.scheduler import order, storage
 from gpusched.scheduler.events import ToClient
 from gpusched.scheduler.state import (
@@ -13,7 +15,9 @@ from gpusched.scheduler.state import (
     RUNNING,
     SKIPPED,
     Client,
+    Crew,
     Failure,
+    Run,
     State,
     Task,
 )
@@ -25,24 +29,39 @@ def title(task: Task) -> str:
     return f"{task.kernel.name} ({task.launch.name})" if task.launch.name else task.kernel.name
 
 
+def _tell(state: State, client: Client, news: Finished | Failed) -> None:
+    if isinstance(client, Crew):
+        client.news.append(news)
+        state.stirred[client] = None
+    elif client.present:
+        state.actions.append(ToClient(client.id, news))
+
+
 def finish(
-    state: State, client: Client, tasks: list[Task], worker: int, measured: Measured
+    state: State,
+    client: Client,
+    tasks: list[Task],
+    worker: int,
+    measured: Measured,
+    split: SplitReport | None = None,
 ) -> None:
     for task in tasks:
         task.failure = None
-        if task.arrays:
-            note_writes(task)
+        if task.arrays and task.run:
+            note_writes(state, task, task.run)
         _let_go(state, client, task)
         order.end(state, client, task)
-    if client.present:
-        finished = Finished([task.job.id for task in tasks], worker, measured)
-        state.actions.append(ToClient(client.id, finished))
+    _tell(state, client, Finished([task.job.id for task in tasks], worker, measured, split))
 
 
-def note_writes(task: Task) -> None:
+def note_writes(state: State, task: Task, run: Run) -> None:
     for array, access in task.arrays:
-        if access & WRITE:
-            array.is_zero = False
+        if access & WRITE and task.reaches:
+            own = task.reaches[array].own if array in task.reaches else array.whole
+            array.zeros.remove(*own)
+            storage.claim(state, run.copies[array.id], own, keeps_host_room=True)
+        elif access & WRITE and array.zeros:
+            array.zeros = Ranges()
 
 
 def _let_go(state: State, client: Client, task: Task) -> None:
@@ -60,13 +79,13 @@ def spoil(task: Task, cause: str) -> None:
     )
     for array, access in task.arrays:
         if access & WRITE:
-            array.lost, array.is_zero = Problem.of(error), False
+            array.lost = Problem.of(error)
 
 
 def cancel(state: State, client: Client, jobs: list[int]) -> None:
     """A job that has gone to a device runs on. A plan stops after the repeats under way."""
     for task in map(client.tasks.get, jobs):
-        if task and (task.stage is not RUNNING or task.slices):
+        if task and (task.stage is not RUNNING or task.slices or task.is_split):
             fail_when_stopped(state, client, task, _CANCELLED)
 
 
@@ -77,6 +96,8 @@ def fail_when_stopped(state: State, client: Client, task: Task, problem: Problem
         client.failures[task.job.id] = task.failure
         if task.stage is not RUNNING:
             pass_on(state, client, task, task.failure)
+        elif crew := client.crews.get(task):
+            state.stirred[crew] = None
 
 
 def fail(state: State, client: Client, task: Task, problem: Problem) -> None:
@@ -106,11 +127,8 @@ def pass_on(state: State, client: Client, first: Task, failure: Failure) -> None
         _let_go(state, client, task)
     for task in [task for task in failing if not task.blockers]:
         order.end(state, client, task)
-    if client.present:
-        cause = 0 if failure.is_seen else failure.job
-        state.actions += [
-            ToClient(client.id, Failed(ids, why, cause)) for why, ids in reports.items()
-        ]
+    for why, ids in reports.items():
+        _tell(state, client, Failed(ids, why, 0 if failure.is_seen else failure.job))
 
 
 def _problem_of(task: Task, failure: Failure) -> Problem:

@@ -12,6 +12,7 @@ class WorkerReady(Struct):
     memory: int
     uuid: str = ""
     peers: tuple[str, ...] = ()
+    threads: int = 0  # that it runs at once
 
 
 class WorkerLost(Struct):

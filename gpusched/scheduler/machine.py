@@ -5,6 +5,7 @@ from gpusched.protocol.jobs import TRANSFER
 from gpusched.protocol.messages import Problem
 from gpusched.scheduler import admission, blame, contexts, endings, events, results, storage
 from gpusched.scheduler.dispatch import dispatch
+from gpusched.scheduler.splitting import crews
 from gpusched.scheduler.state import RUNNING, Client, Kernel, State, Worker
 
 
@@ -31,6 +32,9 @@ def step(state: State, event: events.Event, now: float) -> list[events.Action]:
         case events.WorkerLost() if worker := state.workers.get(event.worker):
             _on_worker_lost(state, worker, event.returning)
     dispatch(state)
+    while state.stirred:
+        crews.advance(state)
+        dispatch(state)
     actions, state.actions = state.actions, []
     return actions
 
@@ -72,7 +76,8 @@ def _release_kernel(state: State, client: Client, kernel: int) -> None:
 
 
 def _on_client_left(state: State, client: Client) -> None:
-    client.present = False
+    for leaving in (client, *client.crews.values()):
+        leaving.present = False
     endings.cancel(state, client, list(client.tasks))
     for kernel in list(reversed(client.kernels)):
         _release_kernel(state, client, kernel)
@@ -81,18 +86,16 @@ def _on_client_left(state: State, client: Client) -> None:
     for store in (state.host, *state.workers.values()):
         storage.close_empty_slabs(state, store, client)
     user_stays = any(other.user == client.user for other in state.clients.values())
+    contexts.release_all_fixed(state, client)
     for context in state.contexts.values():
         if context.user == client.user:
-            for fixed in [f for f, (owner, _) in context.fixed.items() if owner is client]:
-                contexts.release_fixed(state, context, fixed)
             (contexts.close_if_abandoned if user_stays else contexts.close)(state, context)
 
 
 def _on_worker_ready(state: State, event: events.WorkerReady) -> None:
     """One that returns keeps its ledger, since its resident arrays have outlived it."""
-    new = Worker(
-        event.memory, id=event.worker, target=event.target, uuid=event.uuid, peers={*event.peers}
-    )
+    new = Worker(event.memory, id=event.worker, target=event.target, uuid=event.uuid)
+    new.peers, new.threads = {*event.peers}, event.threads
     worker = state.workers.setdefault(event.worker, new)
     worker.up = True
     state.review(worker)
@@ -103,12 +106,16 @@ def _on_worker_lost(state: State, worker: Worker, is_returning: bool) -> None:
     for context in list(worker.contexts.values()):
         blame.on_lost(state, events.ContextLost(context.id, False, "its worker died."))
     state.review(worker)
+    all_crews = [crew for client in state.clients.values() for crew in client.crews.values()]
+    for crew in all_crews:
+        crews.unpin(crew, worker.id)
     if is_returning:
         return
     del state.workers[worker.id]
     for copy in list(worker.copies):
         storage.drop(state, copy)
-    for client in state.clients.values():
+        storage.note_if_gone(copy.array)
+    for client in (*state.clients.values(), *all_crews):
         for task in list(client.tasks.values()):
             if task.stage is not RUNNING and (error := admission.why_unplaceable(state, task)):
                 endings.fail(state, client, task, Problem.of(error))

@@ -67,13 +67,14 @@ def _put_after(earlier: Task, task: Task, needs: int) -> None:
 
 
 def _can_be_followed(task: Task) -> bool:
-    return task.stage is RUNNING and task.slices is None
+    return task.stage is RUNNING and task.slices is None and not task.is_split
 
 
 def offer(state: State, client: Client, task: Task) -> None:
     """Let a blocked job follow the running ones that it waits for."""
     if (
         task.unstarted
+        or task.is_split
         or task.stage is not BLOCKED
         or (task.job.extras and task.job.extras.stretches)
     ):

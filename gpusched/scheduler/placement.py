@@ -3,12 +3,22 @@
 from collections import deque
 from functools import partial
 
-from gpusched.scheduler.state import MIN_RUNS, WINDOW_SECONDS, Client, Context, State, Task, Worker
+from gpusched.scheduler.costs import MOVE_BYTES_A_SECOND, MOVE_SECONDS
+from gpusched.scheduler.moves import bytes_to_move
+from gpusched.scheduler.state import (
+    MIN_RUNS,
+    WINDOW_SECONDS,
+    Client,
+    Context,
+    Crew,
+    State,
+    Task,
+    Worker,
+)
 
 UNTIMED_SECONDS = 0.01
 _LONG_SECONDS = 0.01  # past this, the gap between two jobs no longer matters
 _BUSY_SECONDS = 200e-6  # the least that waiting behind another job costs
-_MOVE_SECONDS, _MOVE_BYTES_A_SECOND = 500e-6, 10e9
 _CANDIDATES = 8  # open workers compared for one choice
 
 
@@ -38,14 +48,20 @@ def is_far_ahead(follower: Task, worker: Worker) -> bool:
 def choose(state: State, client: Client, queue: deque[Task], reserved: set[Worker]) -> list[Worker]:
     """The workers that should take the queue's first job now, by when they would finish it."""
     task, speeds = queue[0], queue[0].speeds
+    if isinstance(client, Crew) and len(devices := task.launch.devices or ()) == 1:
+        worker = state.workers[devices[0]]  # its crew has chosen
+        context = worker.contexts.get((client.user, task.launch.heap))
+        is_free = worker in state.open and (context is None or is_free_for(context, task))
+        return [worker] if is_free and worker not in reserved else []
     able, holders = list[Worker](), list[Worker]()
     for worker in state.open:
-        if worker not in reserved and _suits(task, worker):
+        if worker not in reserved and suits(task, worker):
             able.append(worker)
             if len(able) == _CANDIDATES:
                 break
     for array, _ in task.arrays:
-        holders += [s for s in array.copies if isinstance(s, Worker) and _suits(task, s)]
+        stores = {copy.store: None for copy in array.copies}
+        holders += [s for s in stores if isinstance(s, Worker) and suits(task, s)]
     if holders:
         able = [w for w in dict.fromkeys(able + holders) if w in state.open and w not in reserved]
     candidates = [worker for worker in able if _accepts(state, client, task, worker)]
@@ -66,22 +82,21 @@ def choose(state: State, client: Client, queue: deque[Task], reserved: set[Worke
     if own > rest:
         fastest = state.workers.get(-1 if speeds.fastest is None else speeds.fastest)
         for rival in filter(None, (fastest, *holders)):
-            if rival.runs and _suits(task, rival) and own > finish(rival) + rest:
+            if rival.runs and suits(task, rival) and own > finish(rival) + rest:
                 state.holding = True
                 return []
     return candidates
 
 
-def _suits(task: Task, worker: Worker) -> bool:
+def suits(task: Task, worker: Worker) -> bool:
     return worker.up and task.memory <= worker.memory and may_ever_run(task, worker)
 
 
 def _seconds_to_finish(state: State, task: Task, worker: Worker) -> float:
     # Work that is overdue may well take as long again.
     seconds = max(abs(worker.due - state.now), _BUSY_SECONDS) if worker.runs else 0.0
-    for array, _ in task.arrays:
-        if worker not in array.copies and not array.is_zero:
-            seconds += _MOVE_SECONDS + array.size / _MOVE_BYTES_A_SECOND
+    if task.arrays and (size := bytes_to_move(task, worker)):
+        seconds += MOVE_SECONDS + size / MOVE_BYTES_A_SECOND
     return seconds + (task.speeds.on(worker.id) or UNTIMED_SECONDS)
 
 

@@ -1,13 +1,11 @@
 """Takes back what a context reports of a run."""
 
-from gpusched.protocol.jobs import Measured
+from gpusched.protocol.jobs import MAX_STDOUT, Measured
 from gpusched.protocol.messages import Problem, Progressed, Ran
 from gpusched.scheduler import contexts, endings, moves, order, storage
 from gpusched.scheduler.costs import Speeds
 from gpusched.scheduler.events import ToClient
 from gpusched.scheduler.state import Context, Run, Slices, State
-
-_MAX_PLAN_STDOUT = 16 << 20
 
 
 def on_ran(state: State, context: Context, ran: Ran) -> None:
@@ -56,8 +54,8 @@ def _on_slice(state: State, run: Run, slices: Slices, measured: Measured) -> Non
     slices.left -= run.repeat
     slices.done += run.repeat
     slices.seconds += measured.kernels[0][1]
-    slices.stdout += measured.stdout[: _MAX_PLAN_STDOUT - len(slices.stdout)]
-    endings.note_writes(task)
+    slices.stdout += measured.stdout[: MAX_STDOUT - len(slices.stdout)]
+    endings.note_writes(state, task, run)
     if client.present:
         state.actions.append(ToClient(client.id, Progressed(task.job.id, slices.done)))
     if not slices.left:
@@ -67,7 +65,7 @@ def _on_slice(state: State, run: Run, slices: Slices, measured: Measured) -> Non
         endings.run_again(state, client, [task])
     else:  # behind the client's other jobs
         order.on_stopped(task)
-        task.suspect = False
+        task.suspect, task.is_split = False, task.kernel.has_splits
         state.enqueue(client, task)
 
 

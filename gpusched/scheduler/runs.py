@@ -91,8 +91,8 @@ def _may_join(task: Task, first: Task, context: Context, is_following: bool) -> 
         if not is_alike or task.kernel.runs_alone or not may_ever_run(task, context.worker):
             return False
     for array, _ in task.arrays:
-        copy = array.copies.get(context.worker)
-        if copy is None or copy.arriving or array.lost:
+        copy = storage.find(array, context.worker, array.whole)
+        if copy is None or copy.arriving or array.lost or not copy.valid.covers(0, array.size):
             return False
     return may_follow(task, context) if is_following else task.stage is QUEUED and not task.suspect
 
@@ -113,18 +113,19 @@ def _add_launch(state: State, context: Context, task: Task, message: messages.Ru
 def _use_arrays(state: State, task: Task, run: Run, message: messages.Run) -> None:
     worker = run.context.worker
     for array, access in task.arrays:
-        if array.id not in run.copies:
-            copy = run.copies[array.id] = array.copies[worker]
+        if not (copy := run.copies.get(array.id)):
+            copy = storage.find(array, worker, task.reach(array))
+            assert copy
+            run.copies[array.id] = copy
             copy.users += 1
             worker.copies.move_to_end(copy)
             message.homes[array.id] = copy.home
-            if copy.arriving:
-                message.after.append(copy.arriving.id)
-        if access & WRITE:
+            message.after += [move.id for move in copy.arriving]
+        # A shard claims its bytes as it ends, since its neighbours may read them meanwhile.
+        if access & WRITE and not task.reaches:
             array.lost = None  # only a job that replaces it gets this far with a lost array
-            if len(array.copies) > 1:
-                for stale in [copy for copy in array.copies.values() if copy.store is not worker]:
-                    storage.drop(state, stale)
+            if len(array.copies) > 1 or access == WRITE:
+                storage.claim(state, copy, array.whole)
     for earlier in task.earlier or ():
         if earlier.run and earlier.run is not run and earlier.run.id not in message.after:
             message.after.append(earlier.run.id)

@@ -7,8 +7,10 @@ finishes or fails, which happens once. One that fails while it is blocked is *sk
 the order until its turn, because later jobs reach the earlier ones only through it.
 
 A run's memory and predicted time are charged to its worker while it is in flight, and a worker with
-room for another run is *open*. Every copy of a resident array that has arrived is current, since
-starting a job that writes one drops the others.
+room for another run is *open*. A *copy* of a resident array has room for a range of its bytes, and
+knows which of them are *valid*: a write takes those bytes from all other copies.
+
+A split job runs through a *crew*: a client of the scheduler's own, whose jobs are its shards.
 """
 
 from __future__ import annotations
@@ -18,14 +20,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from itertools import count
+from typing import Literal, NamedTuple
 from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
-from gpusched.gaps import Gaps
 from gpusched.protocol.jobs import TRANSFER, WRITE, Home, Job, Launch
-from gpusched.protocol.messages import Load, LoadPlan, Problem
-from gpusched.scheduler.costs import Costs, Speeds
+from gpusched.protocol.messages import Failed, Finished, Load, LoadPlan, Problem
+from gpusched.ranges import Gaps, Range, Ranges
+from gpusched.scheduler.costs import Costs, Cut, Speeds
 from gpusched.scheduler.events import Action
 
 MIN_RUNS = 3  # one uploading, one computing, one downloading
@@ -63,6 +66,11 @@ class Slices:
     stdout: str = ""
 
 
+class Reach(NamedTuple):
+    used: Range
+    own: Range  # that it may write
+
+
 class Task(Struct, eq=False, gc=False):
     """The scheduler's record of a job."""
 
@@ -82,6 +90,11 @@ class Task(Struct, eq=False, gc=False):
     suspect: bool = False  # of a fault, so it runs alone
     failure: Failure | None = None
     slices: Slices | None = None
+    is_split: bool = False  # a crew may run it, so no job can follow it onto a device
+    reaches: dict[Array, Reach] | None = None  # for a shard, where it uses less than the whole
+
+    def reach(self, array: Array) -> Range:
+        return self.reaches[array].used if self.reaches and array in self.reaches else array.whole
 
     @property
     def replaces_array(self) -> bool:
@@ -93,7 +106,8 @@ class Kernel:
     name: str
     loads: dict[str, list[Load | LoadPlan]] | None  # what a context needs, by target; None: any
     runs_alone: bool  # its jobs share no run
-    is_plan: bool = False
+    plan: LoadPlan | None = None
+    has_splits: bool = False  # among a plan's steps
     costs: Costs = field(default_factory=Costs)
 
 
@@ -118,10 +132,12 @@ class Array:
     id: int
     client: Client
     size: int
-    charge: int  # what a copy takes of its store
+    whole: Range
+    charge: int  # what a whole copy takes of its store
+    zeros: Ranges  # never written, so that they need no copy
     history: History = field(default_factory=History)
-    copies: dict[Store, Copy] = field(default_factory=dict)
-    is_zero: bool = True  # so that it needs no copy
+    copies: list[Copy] = field(default_factory=list)
+    cut: Cut | None = None  # how split jobs have been dividing it
     lost: Problem | None = None
     holders: int = 1  # its client, and the jobs that have not ended
 
@@ -139,7 +155,12 @@ class Copy:
     store: Store
     slab: Slab
     home: Home
-    arriving: Move | None = None
+    charge: int
+    start: int
+    end: int
+    valid: Ranges = field(default_factory=Ranges)  # with those on their way
+    arriving: list[Move] = field(default_factory=list)
+    is_dropped: bool = False
     users: int = 0  # runs and moves in flight. A dropped copy keeps its memory until they end
 
 
@@ -159,6 +180,7 @@ class Worker(Store):
     target: str = ""
     uuid: str = ""
     peers: set[str] = field(default_factory=set)
+    threads: int = 0  # that it runs at once
     up: bool = True
     runs: int = 0
     passing: int = 0  # bytes of `used` that the runs in flight will give back
@@ -181,7 +203,18 @@ class Client:
     arrays: dict[int, Array] = field(default_factory=dict)
     stretches: dict[int, Stretches] = field(default_factory=dict)
     failures: WeakValueDictionary[int, Failure] = field(default_factory=WeakValueDictionary)
+    crews: dict[Task, Crew] = field(default_factory=dict)
     present: bool = True
+
+
+@dataclass(eq=False, kw_only=True)
+class Crew(Client):
+    owner: Client
+    task: Task
+    steps: Iterator[None] = field(init=False)  # it yields where it waits for news
+    news: list[Finished | Failed] = field(default_factory=list)
+    has_effects: bool = False  # on the user's arrays
+    moved: int = 0  # bytes
 
 
 @dataclass(eq=False, slots=True)
@@ -202,6 +235,7 @@ class Move:
     context: Context
     source: Copy | None  # None fills the target with zeros
     target: Copy
+    range: Range
     client: Client
     task: Task  # which waits for it
 
@@ -219,9 +253,9 @@ class Context:
     closing: bool = False
 
 
-# A client's jobs for the same devices, or those that may follow others into this context; and
-# whether they are suspects.
-QueueKey = tuple[Client, tuple[int, ...] | Context | None, bool]
+# A client's jobs for the same devices, those that may follow others into this context, or those to
+# be split; and whether they are suspects.
+QueueKey = tuple[Client, tuple[int, ...] | Context | Literal["split"] | None, bool]
 
 
 @dataclass
@@ -236,6 +270,7 @@ class State:
     # The queue that was served longest ago is first. Jobs that have left one are skipped over.
     queues: OrderedDict[QueueKey, deque[Task]] = field(default_factory=OrderedDict)
     suspects: Counter[int] = field(default_factory=Counter)  # queued ones, by user
+    stirred: dict[Crew, None] = field(default_factory=dict)  # those that have news
     holding: bool = False  # a job waits for a better device, so time matters
     ids: Iterator[int] = field(default_factory=lambda: count(1 << 24))  # past the segments' ids
     actions: list[Action] = field(default_factory=list)
@@ -249,7 +284,9 @@ class State:
     def enqueue(self, client: Client, task: Task, first: bool = False) -> None:
         task.stage = QUEUED
         self.suspects[client.user] += task.suspect
-        queue = self.queue((client, task.launch.devices, task.suspect))
+        queue = self.queue(
+            (client, "split" if task.is_split else task.launch.devices, task.suspect)
+        )
         (queue.appendleft if first else queue.append)(task)
 
     def review(self, worker: Worker) -> None:

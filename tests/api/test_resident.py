@@ -72,7 +72,7 @@ def test_misuse_names_its_cause(client, cpu_client):
     }.items():
         with pytest.raises(gs.ArgumentError, match=cause):
             misuse()
-    with pytest.raises(gs.OutOfMemory, match="fits on no device"):
+    with pytest.raises(gs.OutOfMemory, match="does not fit"):
         client.zeros(2**50, np.uint8)
 
 

@@ -1,9 +1,10 @@
 """A run of kernel jobs: upload, launch, download."""
 
 from array import array
+from collections.abc import Iterable
 from time import monotonic
 
-from gpusched.protocol.jobs import ALL_LAUNCHED, WRITE, Extras, Fixed, Measured
+from gpusched.protocol.jobs import ALL_LAUNCHED, WRITE, Arriving, Extras, Fixed, Measured
 from gpusched.protocol.messages import Run
 from gpusched_worker.device import Event
 from gpusched_worker.kernels import Launcher
@@ -11,12 +12,14 @@ from gpusched_worker.lanes import Lane
 from gpusched_worker.layout import Layout, Pointer, Span
 from gpusched_worker.work import LARGE_COPY_BYTES, Kept, Resources, Steps, Work
 
+Download = tuple[Span, int, int, int]  # from how far in, how many bytes, and to which address
+
 
 class Execution(Work):
     def __init__(self, shared: Resources, lane: Lane, run: Run) -> None:
         super().__init__(shared, lane, run.run)
         self._run = run
-        self._base = 0
+        self._base, self._keeping_seconds = 0, 0.0
         self._textures: list[int] = []
         self._tables: list[array[int]] = []  # alive until their copies are done
 
@@ -26,15 +29,14 @@ class Execution(Work):
         launcher = self.shared.kernels.launcher(run.launches, self.stream)
         if run.homes:
             launcher.place(run.homes, (yield from self.addresses(run.homes.values())))
-        layout = Layout([job.arrays for job in jobs])
+        layout = self.lay_out()
         extras = [(job.extras, layout.pointers[i]) for i, job in enumerate(jobs) if job.extras]
         tables = [
             (pointers, row, offsets, layout.add_scratch(len(offsets)))
             for extra, pointers in extras
             for row, offsets in extra.tables
         ]
-        uploads = self._on_host([(span, span.source) for span in layout.spans])
-        downloads = self._on_host([(span, span.target) for span in layout.spans])
+        uploads, downloads = self._uploads(layout), self.downloads(layout)
         if size := layout.arrange():
             self._base = yield from self.with_memory(lambda: device.allocate(size, self.stream))
             layout.move_to(self._base)
@@ -43,24 +45,19 @@ class Execution(Work):
         for span in layout.spans:
             if not span.source and span.size:  # before the uploads, where it costs least
                 device.zero(span.address, span.size, self.stream)
-        if is_large:
-            lane.queue_at("upload")
-        started = lane.mark()
         if fixed := run.launches[0].fixed:
             kept = yield from self._keep(fixed)
             for pointers in layout.pointers:
                 pointers += kept
-        arriving = {pointers[row][1]: word for e, pointers in extras for row, word in e.arriving}
-        for span, source in uploads:
-            if span in arriving:
-                yield from self.upload_as_staged(span.address, source, span.size, arriving[span])
-            else:
-                device.copy(span.address, source, span.size, self.stream)
+        if is_large:
+            lane.queue_at("upload")
+        started = lane.mark()
+        yield from self._upload(uploads, [(p, extra.arriving) for extra, p in extras])
         for table in tables:
             self._upload_table(*table)
         for extra, pointers in extras:
             self._add_other_pointers(extra, pointers)
-        uploaded = lane.mark() if size or fixed or extras else started
+        uploaded = lane.mark() if size or extras else started
         if is_large:
             lane.hold("upload", uploaded)
 
@@ -73,27 +70,42 @@ class Execution(Work):
 
         download_started = ended = self.shared.computed[self.id]
         if downloads:
-            if not all(self.mappings.is_pinned(span.target) for span, _ in downloads):
+            if not all(self.mappings.is_pinned(span.target) for span, *_ in downloads):
                 yield from self.until(ended)  # such a copy would block the other lanes meanwhile
                 download_started = lane.mark()
             elif is_large and lane.queue_at("download"):
                 download_started = lane.mark()
-            for span, target in downloads:
-                device.copy(target, span.address, span.size, self.stream)
+            for span, offset, length, target in downloads:
+                device.copy(target, span.address + offset, length, self.stream)
             ended = lane.mark()
             if is_large:
                 lane.hold("download", ended)
-        while not device.reached(ended):
-            yield
+        yield from self.until(ended)
         self.shared.board.note(self.id, len(jobs) + 1)
 
         return Measured(
             monotonic(),
-            device.elapsed(started, uploaded) / len(jobs),
+            (device.elapsed(started, uploaded) + self._keeping_seconds) / len(jobs),
             device.elapsed(download_started, ended) / len(jobs),
             [(n, device.elapsed(marks[i], marks[i + 1]) / n) for i, n in enumerate(counts)],
             self.printed(),
         )
+
+    def lay_out(self) -> Layout:
+        return Layout([job.arrays for job in self._run.jobs])
+
+    def downloads(self, layout: Layout) -> list[Download]:
+        address = self.mappings.address
+        return [
+            (s, 0, s.size, address(s.target, s.size)) for s in layout.spans if s.target and s.size
+        ]
+
+    def before_launches(self, launcher: Launcher, layout: Layout) -> bool:
+        """On the stream, once it is the run's turn. Says whether it has put anything there."""
+        return False
+
+    def after_launches(self) -> bool:
+        return False
 
     def release(self) -> None:
         if self._base:
@@ -102,9 +114,19 @@ class Execution(Work):
             self.device.free_texture(handle)
         super().release()
 
-    def _on_host(self, places: list[tuple[Span, int]]) -> list[tuple[Span, int]]:
+    def _uploads(self, layout: Layout) -> list[tuple[Span, int]]:
         address = self.mappings.address
-        return [(span, address(place, span.size)) for span, place in places if place and span.size]
+        return [(s, address(s.source, s.size)) for s in layout.spans if s.source and s.size]
+
+    def _upload(
+        self, uploads: list[tuple[Span, int]], jobs: list[tuple[list[Pointer], Iterable[Arriving]]]
+    ) -> Steps[None]:
+        staging = {pointers[row][1]: rest for pointers, rows in jobs for row, *rest in rows}
+        for span, source in uploads:
+            if span in staging:
+                yield from self.upload_as_staged(span.address, source, span.size, *staging[span])
+            else:
+                self.device.copy(span.address, source, span.size, self.stream)
 
     def _launch(
         self, launcher: Launcher, layout: Layout, uploaded: Event, is_tracked: bool
@@ -117,6 +139,7 @@ class Execution(Work):
         lane, run, has_waited = self.lane, self._run, launcher.prints or bool(self._run.after)
         for gate in launcher.gates:
             has_waited |= lane.queue_at(gate)
+        has_waited |= self.before_launches(launcher, layout)
         if is_tracked:
             self.note_progress(1)
         else:
@@ -134,9 +157,10 @@ class Execution(Work):
             self.has_effects = is_tracked
             counts[-1] += 1
         marks.append(lane.mark())
+        has_more = self.after_launches() or is_tracked
         if is_tracked:
             self.note_progress(len(run.jobs) + 1)
-        self.shared.computed[self.id] = lane.mark() if is_tracked else marks[-1]
+        self.shared.computed[self.id] = lane.mark() if has_more else marks[-1]
         for gate in launcher.gates:
             lane.hold(gate, marks[-1])
         return marks, counts
@@ -167,9 +191,10 @@ class Execution(Work):
             size = layout.arrange()
             kept.base = yield from self.with_memory(lambda: self.device.allocate(size, self.stream))
             layout.move_to(kept.base)
-            for span, source in self._on_host([(span, span.source) for span in layout.spans]):
-                self.device.copy(span.address, source, span.size, self.stream)
-            yield from self.until(self.lane.mark())
+            uploads, started = self._uploads(layout), self.lane.mark()
+            yield from self._upload(uploads, [(layout.pointers[0], fixed.arriving)])
+            yield from self.until(ended := self.lane.mark())
+            self._keeping_seconds = self.device.elapsed(started, ended)
         except Exception:
             if self.shared.kept.pop(fixed.id).base:
                 self.device.free(kept.base, self.stream)

@@ -8,7 +8,8 @@ from math import prod
 from gpusched.errors import ProtocolError
 from gpusched.protocol.jobs import WRITE, Home, Job, Launch
 from gpusched.protocol.kernels import Binary
-from gpusched.protocol.memory import address_of
+from gpusched.protocol.memory import address_of, address_of_bytes
+from gpusched_worker import shard_table
 from gpusched_worker.device import Device, Stream
 from gpusched_worker.layout import Pointer
 
@@ -25,6 +26,7 @@ class LoadedKernel:
         addresses = [base + field.offset for field in self.info.parameters]
         self._pointers = (ctypes.c_void_p * len(addresses))(*addresses)
 
+        self.shard_table = self._module.variable(shard_table.SYMBOL) if self.info.footprint else 0
         used = [variable for variable in self.info.variables if variable.used]
         self.variables = {v.name: (self._module.variable(v.symbol), v.type.size) for v in used}
         self._changeable = {variable.name for variable in used if not variable.constant}
@@ -50,7 +52,7 @@ class LoadedKernel:
             # A graph runs later, when other jobs may have changed any of them.
             for name in self.variables if is_recorded else self._changeable:
                 address, size = self.variables[name]
-                source = _address_of_bytes(given[name]) if name in given else self._initial[name]
+                source = address_of_bytes(given[name]) if name in given else self._initial[name]
                 self._device.copy(address, source, size, stream)
             start()
 
@@ -60,10 +62,6 @@ class LoadedKernel:
         for address in self._initial.values():
             self._device.free(address, stream)
         self._module.close()
-
-
-def _address_of_bytes(data: bytes) -> int:
-    return ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value or 0
 
 
 class Kernels:
@@ -116,16 +114,16 @@ class Launcher:
             )
             for kernel, launch in zip(self.kernels, launches, strict=True)
         ]
-        self.gates: list[Hashable] = [kernel for kernel in self.kernels if kernel.variables]
+        self.gates: list[Hashable] = [k for k in self.kernels if k.variables or k.shard_table]
         blocks = max((prod(launch.grid) for launch in launches), default=0)
         if blocks >= self._device.info.limits.processors and not is_recorded:
             self.gates.append("compute")
         self.prints = any(kernel.info.prints for kernel in self.kernels)
-        self._resident: dict[int, tuple[int, int]] = {}
+        self.resident: dict[int, tuple[int, int]] = {}  # the address of byte 0, and the size
 
     def place(self, homes: dict[int, Home], addresses: list[int]) -> None:
         places = zip(homes.items(), addresses, strict=True)
-        self._resident = {array: (address, home.size) for (array, home), address in places}
+        self.resident = {array: (at - home.start, home.size) for (array, home), at in places}
 
     def start(self, job: Job, pointers: Iterable[Pointer]) -> None:
         parameters, start = self._starts[job.launch]
@@ -133,7 +131,7 @@ class Launcher:
         for at, span, offset in pointers:
             _put_pointer(parameters, at, span.address + offset)
         for at, array, access in job.resident:
-            address, size = self._resident[array]
+            address, size = self.resident[array]
             _put_pointer(parameters, at, address)
             if (
                 access == WRITE

@@ -20,7 +20,7 @@ _NONE = Span(-1, -1, 1)
 
 
 class Layout:
-    def __init__(self, arrays_by_job: Iterable[bytes]) -> None:
+    def __init__(self, arrays_by_job: Iterable[bytes], largest_joined: int = SMALL_BYTES) -> None:
         self.spans: list[Span] = []
         self.pointers: list[list[Pointer]] = []
         latest = [_NONE] * 4  # by whether it is uploaded and whether it is downloaded
@@ -34,7 +34,7 @@ class Layout:
                     (not source or source == span.source + offset)
                     and (not target or target == span.target + offset)
                     and not offset % ALIGNMENT
-                    and size <= SMALL_BYTES
+                    and size <= largest_joined
                 ):
                     span.size = offset + size
                 else:

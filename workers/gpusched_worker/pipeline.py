@@ -10,6 +10,7 @@ from gpusched.protocol.jobs import TRANSFER
 from gpusched_worker.execution import Execution
 from gpusched_worker.lanes import Gates, Lane
 from gpusched_worker.plans import Plan, Replay
+from gpusched_worker.shards import ShardExecution
 from gpusched_worker.transfers import Moving, Transfer
 from gpusched_worker.work import Bounced, Resources, Work
 
@@ -95,6 +96,8 @@ class Pipeline:
             return Transfer(self._shared, lane, run)
         if kernel in self._plans:
             return Replay(self._shared, lane, run, self._plans[kernel])
+        if (extras := run.jobs[0].extras) and extras.shard:
+            return ShardExecution(self._shared, lane, run, extras.shard)
         return Execution(self._shared, lane, run)
 
     def _release(self, message: Release) -> None:

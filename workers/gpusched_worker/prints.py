@@ -3,7 +3,8 @@
 import ctypes
 import os
 
-MAX_BYTES = 16 << 20
+from gpusched.protocol.jobs import MAX_STDOUT
+
 _STDOUT = 1
 
 
@@ -18,9 +19,9 @@ class Prints:
     def take(self) -> str:
         self._libc.fflush(None)
         size = os.lseek(_STDOUT, 0, os.SEEK_CUR)
-        text = os.pread(_STDOUT, MAX_BYTES, 0).decode(errors="replace")
+        text = os.pread(_STDOUT, MAX_STDOUT, 0).decode(errors="replace")
         os.ftruncate(_STDOUT, 0)
         os.lseek(_STDOUT, 0, os.SEEK_SET)
         return (
-            text if size <= MAX_BYTES else f"{text}\n[{size - MAX_BYTES:,} more bytes were cut]\n"
+            text if size <= MAX_STDOUT else f"{text}\n[{size - MAX_STDOUT:,} more bytes were cut]\n"
         )

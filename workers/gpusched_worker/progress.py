@@ -11,7 +11,8 @@ from collections import deque
 from gpusched.protocol.memory import address_of, create_segment
 from gpusched_worker.device import Device
 
-_ROW = struct.Struct("<QI4x")  # a run's id, and its progress
+_ROW = struct.Struct("<QI4x16s")  # a run's id, its progress, and what its device found
+_PROGRESS = struct.Struct("<QI")
 _ROWS = 256  # a row is reused long after its run's report has left
 
 
@@ -21,7 +22,7 @@ def create_board() -> int:
 
 def read_board(descriptor: int) -> dict[int, int]:
     rows = _ROW.iter_unpack(os.pread(descriptor, _ROWS * _ROW.size, 0))
-    return {run: progress for run, progress in rows if run}
+    return {run: progress for run, progress, _ in rows if run}
 
 
 class Board:
@@ -39,11 +40,17 @@ class Board:
     def open(self, run: int) -> int:
         """The address of the run's progress, for a stream to write."""
         offset = self._offsets[run] = self._free.popleft()
-        self.note(run, 0)
+        _ROW.pack_into(self._memory, offset, run, 0, b"")
         return self._address + offset + 8
 
     def note(self, run: int, progress: int) -> None:
-        _ROW.pack_into(self._memory, self._offsets[run], run, progress)
+        _PROGRESS.pack_into(self._memory, self._offsets[run], run, progress)
+
+    def finding_address(self, run: int) -> int:
+        return self._address + self._offsets[run] + 16
+
+    def finding(self, run: int) -> bytes:
+        return _ROW.unpack_from(self._memory, self._offsets[run])[-1]  # type: ignore[no-any-return]
 
     def close(self, run: int) -> None:
         self._free.append(self._offsets.pop(run))

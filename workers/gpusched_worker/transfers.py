@@ -3,7 +3,7 @@
 from time import monotonic
 
 from gpusched.errors import ProtocolError
-from gpusched.protocol.jobs import ARRAY, Measured
+from gpusched.protocol.jobs import ARRAY, Arriving, Measured
 from gpusched.protocol.messages import Move, Run
 from gpusched_worker.lanes import Lane
 from gpusched_worker.work import LARGE_COPY_BYTES, Resources, Steps, Work
@@ -11,7 +11,7 @@ from gpusched_worker.work import LARGE_COPY_BYTES, Resources, Steps, Work
 
 class _Copy(Work):
     def copy(
-        self, target: int, source: int, size: int, gate: str, counter: int = 0
+        self, target: int, source: int, size: int, gate: str, arriving: Arriving | None = None
     ) -> Steps[float]:
         """From address 0 it fills with zeros. Gives the seconds that it took."""
         lane, is_large = self.lane, size >= LARGE_COPY_BYTES
@@ -20,8 +20,8 @@ class _Copy(Work):
         self.note_progress(1)
         started = lane.mark()
         self.has_effects = True
-        if counter:
-            yield from self.upload_as_staged(target, source, size, counter)
+        if arriving:
+            yield from self.upload_as_staged(target, source, size, *arriving[1:])
         elif size and source:
             self.device.copy(target, source, size, self.stream)
         elif size:
@@ -44,14 +44,14 @@ class Transfer(_Copy):
         (job,) = run.jobs
         if job.arrays:
             (home,), (offset, size, source, target) = run.homes.values(), ARRAY.unpack(job.arrays)
-            if offset + size > home.size:
+            if not 0 <= offset - home.start <= home.size - size:
                 raise ProtocolError("A copy reaches past the end of its resident array.")
-            resident = (yield from self.addresses([home]))[0] + offset
+            resident = (yield from self.addresses([home]))[0] + offset - home.start
             host = self.mappings.address(source or target, size)
             yield from self.follow(run.after)
             if source:
-                counter = job.extras.arriving[0][1] if job.extras and job.extras.arriving else 0
-                upload = yield from self.copy(resident, host, size, "upload", counter)
+                arriving = job.extras.arriving[:1] if job.extras else []
+                upload = yield from self.copy(resident, host, size, "upload", *arriving)
             else:
                 if not self.mappings.is_pinned(target):  # the copy blocks, so it must not wait
                     yield from self.until(self.lane.mark())

@@ -107,13 +107,15 @@ class Work:
     def addresses(self, homes: Iterable[Home]) -> Steps[list[int]]:
         return (yield from self.with_memory(lambda: [*map(self.mappings.address_of_home, homes)]))
 
-    def upload_as_staged(self, target: int, source: int, size: int, counter: int) -> Steps[None]:
-        """The client is still copying the source, and counts its bytes at the place `counter`."""
+    def upload_as_staged(
+        self, target: int, source: int, size: int, counter: int, before: int
+    ) -> Steps[None]:
+        """The client is still copying, and counts at the place `counter`, from `before` earlier."""
         staged, sent = ctypes.c_int64.from_address(self.mappings.address(counter, 8)), 0
         while sent < size:
-            if (ready := min(staged.value, size)) == ABANDONED:
+            if (count := staged.value) == ABANDONED:
                 raise Unavailable("The client was interrupted while it sent the job's arrays.")
-            if ready > sent:
+            if (ready := min(count - before, size)) > sent:
                 self.device.copy(target + sent, source + sent, ready - sent, self.stream)
                 sent = ready
             yield

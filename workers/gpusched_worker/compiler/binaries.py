@@ -64,7 +64,6 @@ class Precompiled:
             "block_axes": "xyz",
             "block_sensitive": cubin.is_block_sensitive(symbol),
             "prints": "vprintf" in cubin.symbols,
-            "allocates": "malloc" in cubin.symbols,
         }
         if symbol in (ptx := Ptx(self.ptx)).entries:
             traits = ptx.reach(symbol).traits()

@@ -70,9 +70,9 @@ def compile_files(
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def link(path: str, code: bytes, target: str, libraries: list[bytes]) -> bytes:
+def link(path: str, code: bytes, target: str, libraries: list[bytes], *more: str) -> bytes:
     """A cubin from PTX, a fatbin that holds PTX, or relocatable code."""
-    options = [f"-arch={target}", "-no-cache"]
+    options = [f"-arch={target}", "-no-cache", *more]
     handle = nvjitlink.create(len(options), options)
     try:
         for data in (code, *libraries):

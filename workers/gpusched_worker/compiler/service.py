@@ -7,14 +7,16 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from gpusched.errors import CompileError
-from gpusched.protocol.kernels import CPU_TARGET, Binary, Inspection, Source
+from gpusched.protocol.kernels import CPU_TARGET, Binary, Footprint, Inspection, Source
 from gpusched.sandbox import confine_thread
-from gpusched_worker.compiler import nvrtc, occupancy, toolkit
+from gpusched_worker.compiler import nvrtc, occupancy, sharding, toolkit
 from gpusched_worker.compiler.binaries import Precompiled
 from gpusched_worker.compiler.cache import Cache, digest
+from gpusched_worker.compiler.footprint import footprint
 from gpusched_worker.compiler.names import kernel_name
 from gpusched_worker.compiler.options import checked_options
 from gpusched_worker.compiler.prune import Program
+from gpusched_worker.compiler.ptx import Ptx
 from gpusched_worker.compiler.unit import Unit, compile_unit, listing
 from gpusched_worker.cpu import build as cpu_build
 
@@ -75,16 +77,33 @@ class Compiler:
         if source.binary and target == CPU_TARGET:
             raise CompileError(f"The CPU device cannot run {source.path}: a binary needs a card.")
         if source.binary:
-            return Precompiled(source, target, self._threads).binary()
+            found = Precompiled(source, target, self._threads)
+            return _in_form(source, found.binary(), Ptx(found.ptx), target)
         unit = compile_unit(source, architecture, self._threads)
         symbol = unit.output.symbol or _only_kernel(source, unit)
-        info = unit.describe(symbol)
+        binary = _in_form(
+            source, Binary(unit.describe(symbol), symbol, unit.image), unit.ptx, target
+        )
         if target != CPU_TARGET:
-            return Binary(info, symbol, unit.image)
-        named = replace(source, kernel=source.kernel or info.name)
+            return binary
+        named = replace(source, kernel=source.kernel or binary.info.name)
         pruned = Program(source).pruned(named.kernel)
         versions = [pruned] if pruned == unit.files else [pruned, unit.files]
-        return cpu_build.build(named, versions, info, unit.ptx.reach(symbol))
+        return cpu_build.build(named, versions, binary.info, unit.ptx.reach(symbol))
+
+
+def _in_form(source: Source, whole: Binary, ptx: Ptx, target: str) -> Binary:
+    if source.form == "whole":
+        return whole
+    if whole.symbol in ptx.entries:
+        found = footprint(ptx, whole.symbol, [field.offset for field in whole.info.parameters])
+    else:
+        found = Footprint("it is a binary with no PTX to rewrite. Pass its source or its PTX")
+    binary = replace(whole, info=replace(whole.info, footprint=found))
+    if not found.obstacle and target != CPU_TARGET:
+        image = sharding.assemble(source.path, ptx, whole.info, target, source.form == "checked")
+        binary = replace(binary, image=image)
+    return binary
 
 
 def _only_kernel(source: Source, unit: Unit) -> str:
@@ -101,7 +120,7 @@ def _only_kernel(source: Source, unit: Unit) -> str:
 def _fingerprint(nvrtc_path: str) -> str:
     """Changes with NVRTC, NVIDIA's headers and the code here."""
     package = Path(__file__).parent.parent
-    own = sorted(path for end in ("py", "h") for path in package.rglob(f"*.{end}"))
+    own = sorted(path for end in ("py", "h", "ptx") for path in package.rglob(f"*.{end}"))
     installed = [
         (path, os.stat(path).st_mtime_ns) for path in (nvrtc_path, *toolkit.header_folders())
     ]

@@ -25,6 +25,12 @@ _FLAGS = (
     *("-fno-gnu-unique", "-fcf-protection=none", "-U_FORTIFY_SOURCE", "-fno-threadsafe-statics"),
     *("-fmax-errors=3", "-Wl,-z,defs", "-s"),
 )
+_CHECK_FLAGS = (  # each access calls a hook in gpusched_shards.h
+    *("-DGPUSCHED_CHECKED", "-fsanitize=kernel-address", "--param=asan-stack=0"),
+    *("--param=asan-globals=0", "--param=asan-instrumentation-with-call-threshold=0"),
+    *("-fno-builtin-memcpy", "-fno-builtin-memset", "-fno-tree-loop-distribute-patterns"),
+    "-Wl,--wrap=memcpy,--wrap=memset",
+)
 # What the preprocessor cannot do for us. Each keeps the lines where they were.
 _REWRITES = (
     (
@@ -63,7 +69,7 @@ def build(
     for files in versions:
         with tempfile.TemporaryDirectory(prefix="gpusched-") as folder:
             _write(Path(folder), replace(source, files=files), info)
-            if not (error := _compile(folder, source.options)):
+            if not (error := _compile(folder, source)):
                 return Binary(info, "gpusched_launch", Path(folder, "kernel.so").read_bytes())
         errors.append(error)
     if "inline PTX" in errors[0]:
@@ -112,17 +118,18 @@ def _include(directive: re.Match[str], local: dict[str, str]) -> str:
     return "" if toolkit.is_for_host_code(directive[2]) else directive[0]
 
 
-def _compile(folder: str, options: tuple[str, ...]) -> str:
+def _compile(folder: str, source: Source) -> str:
     """The compiler's complaints, which are empty where it succeeds."""
     compiler, headers = _host_compiler(), [str(_OWN_HEADERS), *toolkit.header_folders()]
     command = [
         str(compiler),
         *_FLAGS,
+        *(_CHECK_FLAGS if source.form == "checked" else ()),
         *(f"-I{path}" for path in headers),
         "main.cpp",
         "-okernel.so",
     ]
-    for option in options:
+    for option in source.options:
         if re.match(r"-[DU]|--?std=c\+\+2", option):
             command.append(option.replace("--std", "-std"))
     readable = [*_SYSTEM, *headers, str(compiler.resolve().parent.parent)]

@@ -12,6 +12,7 @@ from gpusched.protocol.devices import DeviceInfo, Limits
 from gpusched.protocol.jobs import ALIGNMENT, Launch, Texture, aligned
 from gpusched.protocol.kernels import CPU_TARGET, Binary
 from gpusched.protocol.memory import address_of, create_segment
+from gpusched_worker import shard_table
 from gpusched_worker.device import Event, Stream
 
 _STACK_BYTES = 1 << 20  # twice what a card allows a thread; untouched pages cost nothing
@@ -27,6 +28,7 @@ _libc.free.argtypes = _libc.dlclose.argtypes = (ctypes.c_void_p,)
 class _Launch(ctypes.Structure):  # mirrored in gpusched_threads.h
     _fields_ = (
         ("arguments", ctypes.c_void_p),
+        ("argument_bytes", ctypes.c_size_t),
         ("stacks", ctypes.c_void_p),
         ("stack_bytes", ctypes.c_size_t),
         ("grid", ctypes.c_uint * 3),
@@ -41,15 +43,17 @@ class CpuModule:
         self._file.write(binary.image)
         self._library = ctypes.CDLL(f"/proc/self/fd/{self._file.fileno()}")
         self._entry, self._stacks = self._library[binary.symbol], stacks
+        self._bytes = binary.info.parameter_bytes
         self._variables = [variable.symbol for variable in binary.info.variables]
 
     def launcher(self, launch: Launch, parameters: int, stream: Stream) -> Callable[[], None]:
-        request = ctypes.byref(
-            _Launch(parameters, self._stacks, _STACK_BYTES, launch.grid, launch.block)
-        )
+        stacks = self._stacks, _STACK_BYTES
+        request = ctypes.byref(_Launch(parameters, self._bytes, *stacks, launch.grid, launch.block))
         return lambda: self._entry(request)
 
     def variable(self, symbol: str) -> int:
+        if symbol == shard_table.SYMBOL:
+            return ctypes.addressof(ctypes.c_char.in_dll(self._library, symbol))
         table = (ctypes.c_size_t * len(self._variables)).in_dll(self._library, "gpusched_variables")
         return int(table[self._variables.index(symbol)])
 

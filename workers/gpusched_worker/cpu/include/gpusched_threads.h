@@ -10,10 +10,13 @@ static uint3 threadIdx, blockIdx;
 static dim3 blockDim, gridDim;
 static constexpr int warpSize = 32;
 
+#include "gpusched_shards.h"
+
 namespace gpusched {
 
 struct Launch {  // mirrored in device.py
     void** arguments;
+    size_t argument_bytes;
     char* stacks;
     size_t stack_bytes;
     unsigned grid[3], block[3];
@@ -169,12 +172,22 @@ void run_block() {
 template <void body()>
 void run_grid(const Launch& requested) {
     launch = requested;
-    gridDim = dim3(launch.grid[0], launch.grid[1], launch.grid[2]);
+    const unsigned *first = gpusched_shard.first_block, *own = launch.grid;
+    const unsigned* whole = gpusched_shard.grid[0] ? gpusched_shard.grid : own;
+    gridDim = dim3(whole[0], whole[1], whole[2]);
     blockDim = dim3(launch.block[0], launch.block[1], launch.block[2]);
     block_size = blockDim.x * blockDim.y * blockDim.z;
-    for (unsigned z = 0; z < gridDim.z; z++)
-        for (unsigned y = 0; y < gridDim.y; y++)
-            for (unsigned x = 0; x < gridDim.x; x++) blockIdx = {x, y, z}, run_block<body>();
+#ifdef GPUSCHED_CHECKED
+    const unsigned slices = own[gpusched_shard.is_cut[1] + 2 * gpusched_shard.is_cut[2]];
+    mirror_rows(launch.arguments[0], launch.argument_bytes, slices);
+#endif
+    for (unsigned z = first[2]; z < first[2] + own[2]; z++)
+        for (unsigned y = first[1]; y < first[1] + own[1]; y++)
+            for (unsigned x = first[0]; x < first[0] + own[0]; x++)
+                blockIdx = {x, y, z}, run_block<body>();
+#ifdef GPUSCHED_CHECKED
+    return_rows(slices);
+#endif
 }
 
 }  // namespace gpusched

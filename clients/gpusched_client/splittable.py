@@ -1,0 +1,104 @@
+"""Holds a kernel's declarations against what its compiled code does."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from gpusched.errors import SplitError
+from gpusched.protocol.kernels import UNKNOWN_ORIGIN, VARIABLE_ORIGIN, Footprint, Kind, Touch, Type
+from gpusched.protocol.splits import MAX_ROW_ARRAYS
+from gpusched_client.binding import Binder
+from gpusched_client.declarations import REDUCTIONS, ByRows, Reduced
+
+_PLAIN = ("load", "store")
+
+
+class Pointer(NamedTuple):
+    name: str
+    declared: ByRows | Reduced | None
+    store_bytes: int  # its narrowest store
+    has_atomics: bool
+
+
+def leaves(held: Type, path: str, at: int) -> Iterator[tuple[str, int, Type]]:
+    """The pointers and the numbers in a value, each with its name and its offset."""
+    element = held.element
+    if held.kind == Kind.ARRAY and element and element.kind not in (Kind.INT, Kind.UINT):
+        for index in range(held.count):
+            yield from leaves(element, f"{path}[{index}]", at + index * element.size)
+    elif held.fields:
+        for field in held.fields:
+            yield from leaves(field.type, f"{path}.{field.name}", at + field.offset)
+    else:
+        yield path, at, held
+
+
+def parameter_leaves(binder: Binder) -> list[tuple[str, int, Type]]:
+    fields = zip(binder.names, binder.info.parameters, strict=True)
+    return [leaf for name, field in fields for leaf in leaves(field.type, name, field.offset)]
+
+
+def checked_pointers(
+    binder: Binder, found: Footprint, access: Mapping[str, Any]
+) -> dict[int, Pointer]:
+    """By their offsets in the parameter block."""
+    refusal = f"{binder.info.name} cannot be split"
+    if found.obstacle:
+        raise SplitError(f"{refusal}: {found.obstacle}.")
+    pointers = {
+        at: (name, held)
+        for name, at, held in parameter_leaves(binder)
+        if held.kind == Kind.POINTER or (held.kind == Kind.OPAQUE and held.size == 8)
+    }
+    _check_names(binder, [name for name, _ in pointers.values()], access)
+    if any(t.kind not in _PLAIN and VARIABLE_ORIGIN in t.origins for t in found.touches):
+        raise SplitError(
+            f"{refusal}: its blocks share a __device__ variable through atomics. Make that a "
+            "parameter, and declare it with gs.reduce."
+        )
+    untraced = [
+        t for t in found.touches if UNKNOWN_ORIGIN in t.origins or not pointers.keys() & t.origins
+    ]
+    checked = {}
+    for at, (name, held) in pointers.items():
+        traced = [touch for touch in found.touches if at in touch.origins]
+        possible = traced + ([] if held.element and held.element.const else untraced)
+        atomics = {touch.kind for touch in possible if touch.kind not in _PLAIN}
+        if problem := _why_not(name, access.get(name), atomics, traced):
+            raise SplitError(f"{refusal}: {problem}.")
+        widths = [touch.width for touch in possible if touch.kind != "load"]
+        checked[at] = Pointer(name, access.get(name), min([8, *widths]), bool(atomics))
+    return checked
+
+
+def _check_names(binder: Binder, names: list[str], access: Mapping[str, Any]) -> None:
+    for name, declared in access.items():
+        if name not in names:
+            raise SplitError(f"split names {name}, which is no array of {binder.info.signature}.")
+        if not isinstance(declared, ByRows | Reduced):
+            raise SplitError(
+                f'split takes {name}=gs.rows() or {name}=gs.reduce("sum"), not {declared!r:.40}.'
+            )
+    if sum(isinstance(declared, ByRows) for declared in access.values()) > MAX_ROW_ARRAYS:
+        raise SplitError(f"A split may declare {MAX_ROW_ARRAYS} arrays by rows.")
+
+
+def _why_not(name: str, declared: Any, atomics: set[str], traced: list[Touch]) -> str | None:
+    if isinstance(declared, ByRows) or not (atomics or declared):
+        return None
+    by_rows = f"If each block keeps to its own rows, declare {name}=gs.rows()"
+    if len(atomics) > 1 or not atomics <= set(REDUCTIONS):
+        kinds = " and ".join(sorted(atomics))
+        return f"no gs.reduce matches its global atomics on {name} ({kinds}). {by_rows}"
+    if not atomics:
+        return f"it has no atomics on {name} to reduce. Leave {name} undeclared"
+    (operation,) = atomics
+    if declared != Reduced(operation):
+        return (
+            f"its blocks cooperate through global atomics on {name}. "
+            f'Declare split({name}=gs.reduce("{operation}"))'
+        )
+    kinds_used = {touch.kind for touch in traced}
+    if "store" in kinds_used or ("load" in kinds_used and operation == "sum"):
+        deed = "writes" if "store" in kinds_used else "reads"
+        return f"besides its atomics it {deed} {name}, of which a shard sees only a part. {by_rows}"
+    return None

@@ -1,0 +1,171 @@
+"""Describes a job's arrays to the scheduler, so that it can split the job."""
+
+import hashlib
+from collections.abc import Mapping
+from math import gcd
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from gpusched.errors import SplitError
+from gpusched.protocol import jobs
+from gpusched.protocol.codec import encode
+from gpusched.protocol.jobs import WRITE
+from gpusched.protocol.kernels import Kind, Source
+from gpusched.protocol.splits import Helper, Part, Rows, Split
+from gpusched_client.declarations import ByRows, Reduced
+from gpusched_client.dtypes import DType, innermost
+from gpusched_client.overlaps import merge_aliases
+from gpusched_client.splittable import Pointer, checked_pointers, leaves, parameter_leaves
+from gpusched_client.uses import RaggedUse, ResidentUse, Use
+
+if TYPE_CHECKING:
+    from gpusched_client.kernel import Kernel
+
+_JOINING = Path(__file__).with_name("joining.cu")
+_INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}
+_REALS = {"float32": "float", "float64": "double", "float16": "__half", "bfloat16": "__nv_bfloat16"}
+_HEADERS = {"__half": "cuda_fp16.h", "__nv_bfloat16": "cuda_bf16.h"}
+_NO_INDEX = (Kind.FLOAT, Kind.BFLOAT16, Kind.COMPLEX)
+_MAX_BYTES = 1 << 48
+
+
+class Splitter:
+    def __init__(self, kernel: "Kernel", access: Mapping[str, Any]) -> None:
+        self._client, self._info = kernel.client, kernel.info
+        self._shard = self._checked = kernel.in_form("shard")
+        assert self._shard.info.footprint
+        self._pointers = checked_pointers(kernel.binder, self._shard.info.footprint, access)
+        self._rows = [declared for declared in access.values() if isinstance(declared, ByRows)]
+        if self._rows:
+            self._checked = kernel.in_form("checked")
+        mask = bytearray(b"\xff" * kernel.info.parameter_bytes)
+        for _, at, held in parameter_leaves(kernel.binder):
+            if held.kind in _NO_INDEX:
+                mask[at : at + held.size] = bytes(held.size)
+        self._integers = int.from_bytes(mask, "little")
+        self._real_variables = {
+            variable.name
+            for variable in kernel.info.variables
+            if all(leaf.kind in _NO_INDEX for *_, leaf in leaves(innermost(variable.type), "", 0))
+        }
+
+    def describe(
+        self, launch: jobs.Launch, shards: int, parameters: bytes, uses: list[Any]
+    ) -> Split:
+        buffers = self._buffers(uses)
+        axis = self._axis(launch, buffers)
+        parts = tuple(self._part(buffer, launch, axis) for buffer in buffers)
+        depends_on = (
+            (
+                launch.grid,
+                launch.block,
+                launch.shared,
+                parts,
+                [_array(b[0]).shape for b in buffers],
+            ),
+            [constant for constant in launch.constants if constant[0] not in self._real_variables],
+            hex(int.from_bytes(parameters, "little") & self._integers),
+        )
+        key = hashlib.blake2b(encode(depends_on), digest_size=16).digest()
+        always = any(declared.always_check for declared in self._rows)
+        return Split(axis, self._shard.number, self._checked.number, key, parts, shards, always)
+
+    def _buffers(self, uses: list[Any]) -> list[list[Use | ResidentUse]]:
+        """The uses of each array."""
+        for use in uses:
+            if isinstance(use, Use):
+                use.is_exact = True
+        kept, aliases = merge_aliases(uses)
+        buffers: dict[object, list[Use | ResidentUse]] = {}
+        for use in kept:
+            if isinstance(use, Use | ResidentUse):
+                use_of = use.key if isinstance(use, Use) else use.array
+                buffers.setdefault(use_of, []).append(use)
+            elif isinstance(use, RaggedUse) and (
+                use.access & WRITE or self._pointers[use.at].declared
+            ):
+                raise self._error(
+                    f"a list of arrays, as {use.key} is, can only be an undeclared input"
+                )
+        for alias, first in aliases:
+            buffers[first.key].append(alias)
+        return list(buffers.values())
+
+    def _axis(self, launch: jobs.Launch, buffers: list[list[Use | ResidentUse]]) -> Any:
+        read = [axis for axis in range(3) if "xyz"[axis] in self._info.block_axes] or [0]
+        by_rows = [_array(b[0]) for b in buffers if isinstance(self._pointer(b).declared, ByRows)]
+        if not by_rows:
+            return max(reversed(read), key=launch.grid.__getitem__)
+        if all(array.shape[:1] == (1,) for array in by_rows):  # an image that is one row high
+            return read[-1]
+        spanned = [axis for axis in read if launch.grid[axis] * launch.block[axis] > 1]
+        return (spanned or read)[-1]
+
+    def _pointer(self, buffer: list[Use | ResidentUse]) -> Pointer:
+        """One array that is passed twice has to keep to both declarations."""
+        first, *others = (self._pointers[use.at] for use in buffer)
+        for other in others:
+            one, two = first.declared, other.declared
+            if isinstance(one, ByRows) and isinstance(two, ByRows):
+                halo = max(one.halo, two.halo)
+                one, two = replace(one, halo=halo), replace(two, halo=halo)
+            has_atomics = first.has_atomics or other.has_atomics
+            if one != two and has_atomics:
+                raise self._error(
+                    f"{first.name} and {other.name} are one array, declared in two ways"
+                )
+            width = min(first.store_bytes, other.store_bytes)
+            first = Pointer(first.name, one if one == two else None, width, has_atomics)
+        return first
+
+    def _part(self, buffer: list[Use | ResidentUse], launch: jobs.Launch, axis: int) -> Part:
+        array, pointer = _array(buffer[0]), self._pointer(buffer)
+        size = array.size if isinstance(array, Use) else array.nbytes
+        part, declared = Part(pointer.name, tuple(use.at for use in buffer), size), pointer.declared
+        if isinstance(declared, ByRows):
+            row = max(size // max(array.shape[0], 1) if array.shape else size, 1)
+            owned = declared.per_block or declared.per_thread * launch.block[axis]
+            # Beyond the array's size they change nothing, and could overflow on the device.
+            spans = (owned, declared.first, declared.halo)
+            stride, first, halo = (min(rows * row, size + row, _MAX_BYTES) for rows in spans)
+            part = replace(part, rows=Rows(stride, first, halo, row))
+        if not any(use.access & WRITE for use in buffer):
+            return part
+        if isinstance(declared, Reduced):
+            helper = self._reducer(pointer.name, array.dtype, declared.operation)
+            part = replace(part, reduce=helper, is_sum=declared.operation == "sum")
+        elif part.rows and (pointer.has_atomics or not part.rows.halo):
+            return part
+        width: Any = gcd(size, pointer.store_bytes)
+        return replace(part, merge=self._helper(f"merge<unsigned {_INTEGERS[width]}>", width))
+
+    def _reducer(self, name: str, dtype: DType, operation: str) -> Helper:
+        numbers = {dtype[field].base for field in dtype.names or ()} or {dtype}
+        number = numbers.pop()
+        if number.kind == "c" and operation == "sum":
+            number = number.type().real.dtype
+        if number.kind in "iu":
+            spelt = f"{'signed' if number.kind == 'i' else 'unsigned'} {_INTEGERS[number.itemsize]}"
+        else:
+            spelt = _REALS.get(number.name, "")
+        if numbers or not spelt or dtype.itemsize % number.itemsize:
+            raise self._error(f"gs.reduce needs numbers of one type, and {name} holds {dtype}")
+        return self._helper(f"reduce<{spelt}, {operation.upper()}>", number.itemsize, spelt)
+
+    def _helper(self, name: str, width: Any, element: str = "") -> Helper:
+        helpers = self._client.helpers
+        if name not in helpers:
+            header = f"#include <{_HEADERS[element]}>\n" if element in _HEADERS else ""
+            files = {_JOINING.name: header + _JOINING.read_text()}
+            helpers[name] = self._client.compile(Source(_JOINING.name, files, name)).kernel
+        return Helper(helpers[name], width)
+
+    def _error(self, problem: str) -> SplitError:
+        return SplitError(f"{self._info.name} cannot be split: {problem}.")
+
+
+def _array(use: Use | ResidentUse) -> Any:
+    """What has its shape and its dtype."""
+    return use if isinstance(use, Use) else use.array

@@ -1,0 +1,1 @@
+"""Jobs that run as shards on several workers."""

@@ -1,0 +1,128 @@
+"""One split job, from its trials to the joining of its results."""
+
+from msgspec.structs import replace
+
+from gpusched.errors import DataLost, HaloWritten, SplitError, Unavailable
+from gpusched.protocol.jobs import WRITE
+from gpusched.protocol.messages import Problem
+from gpusched.protocol.splits import ShardTimes
+from gpusched.ranges import Range
+from gpusched.scheduler import storage
+from gpusched.scheduler.costs import Speeds
+from gpusched.scheduler.splitting import crews
+from gpusched.scheduler.splitting.choice import Choice
+from gpusched.scheduler.splitting.crews import Halt, Steps, Tally
+from gpusched.scheduler.splitting.description import Description, Operand
+from gpusched.scheduler.splitting.privates import Privates
+from gpusched.scheduler.splitting.shares import Dealer, Share
+from gpusched.scheduler.state import Array, Crew, State, Worker
+
+_MAX_ATTEMPTS = 4
+_PASSING = (DataLost.__name__, Unavailable.__name__)  # a private copy went with its context
+
+
+def run_split(
+    state: State, crew: Crew, job: Description, choice: Choice, workers: list[Worker], tally: Tally
+) -> Steps[None]:
+    """It starts again for as long as the user's arrays are untouched."""
+    for attempts_left in reversed(range(_MAX_ATTEMPTS)):
+        attempt = _Attempt(state, crew, job, choice, workers)
+        try:
+            return (yield from attempt.run(tally))
+        except Halt as halt:
+            problem = halt.problem
+        finally:
+            attempt.privates.release()
+        yield from crews.stand_down(state, crew)
+        is_halo = problem.kind == HaloWritten.__name__
+        choice.pace.writes_halo |= is_halo and job.merge_halo_writers()
+        is_mendable = choice.pace.writes_halo if is_halo else problem.kind in _PASSING
+        workers = [worker for worker in workers if worker.id in state.workers]
+        if attempt.has_effects or not (is_mendable and attempts_left and workers):
+            raise Halt(Problem(SplitError.__name__, problem.message) if is_halo else problem)
+        choice.forget_cut()
+    return None
+
+
+class _Attempt:
+    def __init__(
+        self, state: State, crew: Crew, job: Description, choice: Choice, workers: list[Worker]
+    ) -> None:
+        self._state, self._crew, self._job, self._choice = state, crew, job, choice
+        self._dealer: Dealer = choice.dealer(workers)
+        self._is_checked, self.has_effects = choice.needs_check, False
+        kernel = job.split.checked if self._is_checked else job.split.kernel
+        self._launch = replace(job.launch, kernel=kernel, fixed=job.kept(next(state.ids)))
+        self.privates = Privates(state, crew, job)
+
+    def run(self, tally: Tally) -> Steps[None]:
+        state, crew, job, started = self._state, self._crew, self._job, self._state.now
+        in_place = [operand for operand in job.operands if operand.is_in_place]
+        if any(operand.part.rows for operand in in_place):
+            if self._is_checked:
+                yield from self._try_out()
+            self._begin_effects([operand for operand in in_place if operand.part.rows])
+        shards, printed = yield from self._run_shards()
+        self.privates.join()
+        yield from crews.all_news(crew)
+        self.has_effects |= bool(in_place)
+        crew.has_effects |= bool(in_place)
+        self.privates.hand_over()
+        downloads = yield from crews.all_news(crew)
+        yield from crews.stand_down(state, crew)
+
+        tally.add(shards, printed)
+        tally.download += sum(news.measured.download for news in downloads)
+        self._learn(state.now - started)
+
+    def _try_out(self) -> Steps[None]:
+        """A few slices on copies, so that a wrong declaration is found before it costs data."""
+        slices = self._job.slices
+        for index in sorted({0, slices // 2, slices - 1}):
+            (share,) = (share for share in self._dealer.shares if share.start <= index < share.end)
+            self._add(share, (index, index + 1), None)
+        yield from crews.all_news(self._crew)
+
+    def _begin_effects(self, written: list[Operand]) -> None:
+        self.has_effects = self._crew.has_effects = True
+        for operand in written:
+            if operand.array and operand.access == WRITE:
+                storage.clear(operand.array)
+
+    def _run_shards(self) -> Steps[tuple[list[ShardTimes], str]]:
+        state, dealer, done = self._state, self._dealer, list[tuple[ShardTimes, str]]()
+        while not dealer.is_done:
+            for share in dealer.by_speed():
+                while slices := dealer.deal(share, state.now):
+                    share.under_way[self._add(share, slices, self.privates.of(share.worker))] = (
+                        slices
+                    )
+            news = yield from crews.next_news(self._crew)
+            times = crews.times_of(news, 0, 0)
+            # The stages overlap. A worker's first upload also brings the arrays that it keeps.
+            is_first = self._launch.fixed and not any(t.device == news.device for t, _ in done)
+            seconds = max(times.kernel, times.download, 0.0 if is_first else times.upload)
+            if slices := dealer.finish(news.jobs[0], seconds, state.now):
+                done.append((crews.times_of(news, *slices), news.measured.stdout))
+        done.sort(key=lambda each: each[0].first)
+        return [times for times, _ in done], "".join(stdout for _, stdout in done)
+
+    def _add(self, share: Share, slices: Range, privates: dict[Operand, Array] | None) -> int:
+        worker = self._state.workers.get(share.worker)
+        devices = (share.worker,) if worker and worker.up else self._job.launch.devices
+        launch = replace(self._launch, devices=devices)
+        made, speeds = self._job.shard(launch, slices, privates, self._is_checked), Speeds()
+        if share.seconds:
+            speeds.learn(share.worker, share.seconds * (slices[1] - slices[0]), 0.0)
+        return crews.add(
+            self._state, self._crew, made.job, made.launch, made.arrays, made.reaches, speeds
+        )
+
+    def _learn(self, elapsed: float) -> None:
+        pace, slices = self._choice.pace, self._job.slices
+        shares = [share for share in self._dealer.shares if share.done]
+        is_typical = pace.seconds and not self._is_checked and len(self._crew.owner.crews) == 1
+        overhead = (elapsed - max(share.spent for share in shares)) / len(shares)
+        seconds = {share.worker: share.spent / share.done * slices for share in shares}
+        pace.learn(seconds, overhead if is_typical else None)
+        pace.is_verified |= self._is_checked

@@ -1,0 +1,21 @@
+"""What holds of the scheduler's state after every event."""
+
+from gpusched.scheduler.state import MAX_RUNS, Stage
+
+
+def check_ledgers(state):
+    for worker in state.workers.values():
+        runs = [run for context in worker.contexts.values() for run in context.runs.values()]
+        assert worker.runs == len(runs) <= MAX_RUNS
+        moves = [m for context in state.contexts.values() for m in context.moves.values()]
+        held = {*worker.copies, *(copy for run in runs for copy in run.copies.values())}
+        held |= {c for move in moves for c in (move.source, move.target) if c and c.store is worker}
+        assert worker.passing == sum(run.memory for run in runs)
+        assert worker.used == worker.passing + sum(c.charge for c in held) <= worker.memory
+        assert (worker in state.open) == worker.has_room
+        assert all(task.stage is Stage.RUNNING for run in runs for task in run.tasks)
+    clients = [c for client in state.clients.values() for c in (client, *client.crews.values())]
+    tasks = [task for client in clients for task in client.tasks.values()]
+    assert state.suspects.total() == sum(
+        task.suspect and task.stage is Stage.QUEUED for task in tasks
+    )

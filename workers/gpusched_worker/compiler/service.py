@@ -101,7 +101,7 @@ def _in_form(source: Source, whole: Binary, ptx: Ptx, target: str) -> Binary:
         found = Footprint("it is a binary with no PTX to rewrite. Pass its source or its PTX")
     binary = replace(whole, info=replace(whole.info, footprint=found))
     if not found.obstacle and target != CPU_TARGET:
-        image = sharding.assemble(source.path, ptx, whole.info, target, source.form == "checked")
+        image = sharding.assemble(source.path, ptx, whole, target, source.form == "checked")
         binary = replace(binary, image=image)
     return binary
 

@@ -5,19 +5,21 @@ and inline PTX and libraries' headers see the whole grid too.
 """
 
 import re
+from functools import partial
 from string import Template
 
-from gpusched.protocol.kernels import KernelInfo
+from gpusched.protocol.kernels import Binary
 from gpusched_worker import shard_table
 from gpusched_worker.compiler import nvrtc, toolkit
+from gpusched_worker.compiler.cubin import Cubin
 from gpusched_worker.compiler.ptx import Instruction, Ptx
 
 _GRID_REGISTER = re.compile(r"%(n?)ctaid\.([xyz])")
 _CHECK = Template((toolkit.OWN_HEADERS / "checked_access.ptx").read_text())
-_FULL_BLOCK_REGISTERS = 64
+_FULL_BLOCK, _FULL_OCCUPANCY = 64, 32  # registers a thread
 
 
-def assemble(path: str, ptx: Ptx, info: KernelInfo, target: str, is_checked: bool) -> bytes:
+def assemble(path: str, ptx: Ptx, whole: Binary, target: str, is_checked: bool) -> bytes:
     variables = ptx.spaces()
 
     def rewrite(instruction: Instruction) -> str:
@@ -30,10 +32,13 @@ def assemble(path: str, ptx: Ptx, info: KernelInfo, target: str, is_checked: boo
     size = shard_table.TABLE_BYTES if is_checked else shard_table.HEAD.size
     table = rf"\g<0>\n.visible .const .align 16 .b8 {shard_table.SYMBOL}[{size}];"
     text = re.sub(r"\.address_size\s+64", table, ptx.rewritten(rewrite), count=1)
-    # Every block that the whole kernel can launch must still fit.
-    registers = min(max(_FULL_BLOCK_REGISTERS, -(-info.registers // 8) * 8), 255)
     libraries = [toolkit.device_runtime()] if re.search(r"\.extern.*\bcuda", text) else []
-    return nvrtc.link(path, text.encode() + b"\0", target, libraries, f"-maxrregcount={registers}")
+    link = partial(nvrtc.link, path, text.encode() + b"\0", target, libraries)
+    # A shard keeps the kernel's occupancy, and a checked one still fits every block that it did.
+    # The limit is given only where it is needed, since the assembler takes it as an invitation.
+    most = max(-(-whole.info.registers // 8) * 8, _FULL_BLOCK if is_checked else _FULL_OCCUPANCY)
+    is_within = Cubin(image := link()).resources(whole.symbol)["registers"] <= most
+    return image if is_within else link(f"-maxrregcount={most}")
 
 
 def _in_whole_grid(instruction: Instruction) -> str:

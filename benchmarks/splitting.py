@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 import gpusched_client as gs
+from benchmarks.chaos import children
 from benchmarks.work import SOURCE, median_seconds, require
 from gpusched.config import has_cards
 
@@ -21,11 +22,6 @@ THREADS, ROUNDS = 1 << 16, 10_000
 
 def seconds_of(action: Callable[[], Any], expected: Any = None, budget: float = 0.5) -> float:
     return median_seconds(action, lambda got: require(expected is None or got == expected), budget)
-
-
-def contexts_of(device: Any) -> list[int]:
-    listing = Path(f"/proc/{device.pid}/task/{device.pid}/children").read_text()
-    return [int(pid) for pid in listing.split()]
 
 
 def churn_seconds(devices: int, access: dict[str, Any]) -> float:
@@ -51,7 +47,7 @@ def uneven() -> None:
         spin = [sys.executable, "-c", "while True: pass"]
         rivals = [subprocess.Popen(spin, start_new_session=True) for _ in range(2)]
         try:
-            fast, slow = (contexts_of(device)[0] for device in client.devices())
+            fast, slow = (children(device.pid)[0] for device in client.devices())
             os.sched_setaffinity(fast, {CORES[0]})
             for pid in (slow, *(rival.pid for rival in rivals)):
                 os.sched_setaffinity(pid, {CORES[-1]})

@@ -24,6 +24,7 @@ class Config(Struct, frozen=True, forbid_unknown_fields=True):
     address: str | None = None
     devices: list[str] | None = None
     spare_context: bool = True
+    frozen_seconds: Annotated[int, Meta(ge=2, le=86_400)] = 10
     pinned_memory_mib: Size = HOST_MEMORY // 4 >> 20
     device_memory_mib: Positive | None = None
     spill_memory_mib: Size = HOST_MEMORY // 2 >> 20

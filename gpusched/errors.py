@@ -24,11 +24,19 @@ class LaunchError(Error):
 
 
 class KernelFault(Error):
-    """The kernel crashed: an illegal address, a failed assert or a trap."""
+    """An illegal address, a failed assert, a trap or a write past an array."""
+
+
+class JobTimeout(Error):
+    """The kernel ran for longer than its `timeout`."""
 
 
 class OutOfMemory(Error):
     """The job needs more memory than there is."""
+
+
+class Crowded(OutOfMemory):
+    """Something else has the card's memory for now, so the job waits or goes elsewhere."""
 
 
 class SplitError(Error):
@@ -56,7 +64,8 @@ class ProtocolError(Error):
 
 
 _KINDS: list[type[Exception]] = [*Error.__subclasses__(), CancelledError]
-_BY_NAME = {kind.__name__: kind for kind in _KINDS} | {HaloWritten.__name__: SplitError}
+_BY_NAME = {kind.__name__: kind for kind in _KINDS}
+_BY_NAME |= {HaloWritten.__name__: SplitError, Crowded.__name__: OutOfMemory}
 
 
 def rebuilt(kind: str, message: str) -> Exception:

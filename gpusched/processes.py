@@ -16,8 +16,13 @@ _SET_PARENT_DEATH_SIGNAL = 1
 
 
 def spawn(
-    module: str, orders: dict[str, Any], stderr: int | None = None, inherit: tuple[int, ...] = ()
+    module: str,
+    orders: dict[str, Any],
+    stderr: int | None = None,
+    inherit: tuple[int, ...] = (),
+    under: tuple[str, ...] = (),
 ) -> subprocess.Popen[bytes]:
+    """`under` is a command that runs it, and whose output joins its `stderr`."""
     # The child finds the packages that this process does, and not the files beside its script.
     beside = "" if sys.flags.safe_path else sys.path[0]
     path = [folder for folder in sys.path if folder and folder != beside]
@@ -26,10 +31,10 @@ def spawn(
         "PYTHONPATH": os.pathsep.join([*path, *filter(None, [os.environ.get("PYTHONPATH")])]),
     }
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", module],
+        [*under, sys.executable, "-P", "-m", module],
         env=os.environ | environment,
         stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
+        stdout=stderr if under else subprocess.DEVNULL,
         stderr=stderr,
         pass_fds=inherit,
         start_new_session=True,  # Ctrl-C is for the parent to handle

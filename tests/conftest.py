@@ -8,6 +8,7 @@ from gpusched.config import has_cards
 
 def pytest_addoption(parser):
     parser.addoption("--devices", help="those of the shared daemon, such as cuda:0,cuda:0")
+    parser.addoption("--rounds", type=int, default=1, help="how many times as long to fuzz")
 
 
 def pytest_collection_modifyitems(items):
@@ -20,6 +21,11 @@ def pytest_collection_modifyitems(items):
 def _own_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
     os.environ.pop("GPUSCHED_ADDRESS", None)
+
+
+@pytest.fixture(scope="session")
+def rounds(request):
+    return request.config.getoption("rounds")
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,11 @@
 """Kernels and helpers that several test files use."""
 
+import json
 import os
+import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -105,3 +108,47 @@ def command(*arguments, **keywords):
 
 def split_kernel(client, name):
     return client.kernel(ROOT / "tests/splitting/kernels.cu", name)
+
+
+class Service:
+    """`gpusched serve` with these settings, started as systemd would start it."""
+
+    def __init__(self, **settings):
+        self._folder = tempfile.TemporaryDirectory(dir="/tmp")  # a socket's path must be short
+        self.folder = Path(self._folder.name)
+        self.address, self.config = f"ipc://{self.folder}/socket", self.folder / "config.toml"
+        self.configure(**settings)
+        self.notices = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self.notices.bind(f"{self.folder}/notify")
+        self.notices.settimeout(60)
+
+    def configure(self, **settings):
+        lines = (f"{key} = {json.dumps(value)}" for key, value in settings.items())
+        self.config.write_text("\n".join([f'address = "{self.address}"', *lines]))
+
+    def __enter__(self):
+        words = [sys.executable, "-m", "gpusched_cli", "serve", "--config", self.config]
+        self.process = subprocess.Popen(
+            words, env=os.environ | {"NOTIFY_SOCKET": f"{self.folder}/notify"}
+        )
+        try:
+            while b"READY=1" not in self.notices.recv(1000):
+                pass
+        except BaseException:
+            self.kill()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        self.process.wait()
+        self.notices.close()
+        self._folder.cleanup()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def restart(self):
+        self.kill()
+        self.__enter__()

@@ -16,9 +16,7 @@ Parameter = tuple[str, Putter, int]
 class Binder:
     def __init__(self, info: KernelInfo) -> None:
         self.info, self._size = info, info.parameter_bytes
-        declared = [field.name for field in info.parameters]
-        # A pack's parameters share one name, and some have none: those go by position.
-        self.names = [n if n and declared.count(n) == 1 else str(i) for i, n in enumerate(declared)]
+        self.names = info.names
         self._parameters = [
             (name, parameter_putter(field.type, name), field.offset)
             for name, field in zip(self.names, info.parameters, strict=True)

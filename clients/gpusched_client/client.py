@@ -11,6 +11,7 @@ from gpusched.protocol import messages
 from gpusched.protocol.codec import encode
 from gpusched.protocol.devices import DeviceStatus
 from gpusched.protocol.kernels import Inspection, Source
+from gpusched_client.connection import new_kernel_id
 from gpusched_client.kernel import Kernel
 from gpusched_client.markers import Array, Shape, checked_dtype, checked_shape
 from gpusched_client.plans import Plan
@@ -67,7 +68,9 @@ class Client:
         return kernel
 
     def compile(self, source: Source) -> messages.Compiled:
-        return self.session.ask(lambda n: messages.Compile(n, source), messages.Compiled)
+        return self.session.ask(
+            lambda n: messages.Compile(n, new_kernel_id(), source), messages.Compiled
+        )
 
     def inspect(
         self,

@@ -5,7 +5,7 @@ import secrets
 import socket
 import subprocess
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from gpusched.processes import describe_exit, spawn, stop
 from gpusched.protocol import side
 from gpusched.protocol.kernels import Inspection
 from gpusched_client.client import Client
+from gpusched_client.connection import Daemon
 from gpusched_client.session import Session
 from gpusched_client.sources import PathLike
 
@@ -24,13 +25,19 @@ _ANSWER_SECONDS = 4.0
 _START_SECONDS = 60.0
 
 
-def connect(address: str | None = None) -> Client:
-    """A running daemon: at `address`, else at $GPUSCHED_ADDRESS, the system's or your own."""
+def connect(address: str | None = None, *, reconnect_seconds: float = 30.0) -> Client:
+    """A running daemon: at `address`, else at $GPUSCHED_ADDRESS, the system's or your own.
+
+    If it stops, unfinished jobs wait `reconnect_seconds` for it to come back.
+    """
     named = address or os.environ.get("GPUSCHED_ADDRESS")
     candidates = [named] if named else [side.SYSTEM_ADDRESS, side.own_address()]
     for candidate in candidates:
-        if connection := _knock(candidate, _ANSWER_SECONDS):
-            return _open(candidate, connection, lambda: None)
+        knock = partial(_knock, candidate, _ANSWER_SECONDS)
+        if connection := knock():
+            return _open(
+                Daemon(candidate, knock, float(reconnect_seconds), lambda: None), connection
+            )
     raise Unavailable(
         f"No daemon answers at {' or '.join(candidates)}. Start one with `gpusched serve`, or use "
         "gs.local() for a private one."
@@ -59,7 +66,9 @@ def _start_private(settings: dict[str, Any]) -> Client:
 
     end = partial(stop, [daemon], 10)
     try:
-        client = _open(config.address, _await_start(daemon, config.address), end)
+        client = _open(
+            Daemon(config.address, lambda: None, 0.0, end), _await_start(daemon, config.address)
+        )
     except BaseException:
         end()
         raise
@@ -100,10 +109,10 @@ def _knock(address: str, timeout: float) -> socket.socket | None:
     return connection
 
 
-def _open(address: str, connection: socket.socket, on_end: Callable[[], None]) -> Client:
+def _open(daemon: Daemon, connection: socket.socket) -> Client:
     try:
-        session = Session(address, connection, on_end)
+        session = Session(daemon, connection)
     except BaseException:
         connection.close()
         raise
-    return Client(session, address)
+    return Client(session, daemon.address)

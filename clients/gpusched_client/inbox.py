@@ -30,25 +30,32 @@ _decoder = Decoder[messages.ToClient](messages.ToClient)
 class Inbox:
     def __init__(
         self,
-        receiver: sockets.Socket,
-        side_socket: socket.socket,
         handle: Callable[[messages.ToClient | None], None],
+        try_again: Callable[[], bool],
         announce: Callable[[], None],
         needs_attention: Callable[[], bool],
     ) -> None:
         """`handle` gets None once the connection has ended. `announce` follows each `handle`."""
-        self._socket, self._handle, self._announce = receiver, handle, announce
+        self._handle, self._try_again, self._announce = handle, try_again, announce
         self._needs_attention = needs_attention
-        self._has_message = partial(sockets.is_readable, receiver)
-        self._poller = zmq.Poller()
-        self._poller.register(receiver, zmq.POLLIN)
-        self._poller.register(side_socket.fileno(), zmq.POLLERR)
+        self._socket: sockets.Socket = None  # type: ignore[assignment]
         self._election = threading.Lock()
         self._leader = 0
         self._followers: set[SimpleQueue[None]] = set()
         self._callers: set[object] = set()
         self._summons, self._is_summoned = SimpleQueue[None](), False
-        threading.Thread(target=self._attend, name="gpusched-receive", daemon=True).start()
+
+    def listen_to(self, receiver: sockets.Socket, side_socket: socket.socket) -> None:
+        """At the start, and by the leader when it has reached a new daemon."""
+        earlier, self._socket = self._socket, receiver
+        self._has_message = partial(sockets.is_readable, receiver)
+        self._poller = zmq.Poller()
+        self._poller.register(receiver, zmq.POLLIN)
+        self._poller.register(side_socket.fileno(), zmq.POLLERR)
+        if earlier:
+            earlier.close()
+        else:
+            threading.Thread(target=self._attend, name="gpusched-receive", daemon=True).start()
 
     def attend_soon(self) -> None:
         if not self._is_summoned:
@@ -120,7 +127,10 @@ class Inbox:
                 return False
             if not self._poller.poll(math.ceil(min(left, 3600) * 1000)):
                 return True
-            has_message = self._has_message()
+            if not (has_message := self._has_message()) and self._try_again():
+                self._notify()
+                self._announce()
+                return True
         with HeldInterrupts():
             self._handle(_decoder.decode(self._socket.recv()) if has_message else None)
             if not has_message:

@@ -38,12 +38,12 @@ class Job(Future[Result]):
     id = cause = 0
     repeats = 0  # that a plan has completed so far
 
-    def __init__(self, session: "Session", names: list[str], is_plan: bool = False) -> None:
+    def __init__(self, session: "Session", names: list[str]) -> None:
         self._condition, self._state = _Guard(), "PENDING"  # and the rest of Future.__init__
         self._result = self._exception = None
         self._waiters: list[Any] = []
         self._done_callbacks: list[Any] = []
-        self._session, self.names, self._is_plan = session, names, is_plan
+        self._session, self.names = session, names
 
     def result(self, timeout: float | None = None) -> Result:
         if self._result is not None:
@@ -56,10 +56,9 @@ class Job(Future[Result]):
         return super().exception(0)
 
     def cancel(self) -> bool:
-        """Succeeds unless the job has gone to a device. A plan stops between repeats."""
-        if not self.has_ended():
-            self._session.cancel([self.id])
-        if self._is_plan or self.has_ended():
+        """Stops it, queued or running. A plan stops between repeats."""
+        if not self.done():
+            self._session.cancel(self)
             self._session.await_future(self, None)
         return self.cancelled()
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from msgspec.structs import replace
 
 from gpusched.errors import CompileError, LaunchError, SplitError
-from gpusched.protocol import jobs, messages
+from gpusched.protocol import jobs
 from gpusched.protocol.devices import Dim3
 from gpusched.protocol.kernels import KernelInfo, Source
 from gpusched_client import geometry
@@ -30,7 +30,7 @@ class Kernel:
         self.binder = Binder(self.info)
         # Equal launches share one description, which lets their jobs travel together.
         self._described: dict[tuple[Dim3, Dim3, int], jobs.Launch] = {}
-        weakref.finalize(self, client.session.outbox.post, messages.ReleaseKernel(compiled.kernel))
+        weakref.finalize(self, client.session.release_kernel, compiled.kernel)
 
     @property
     def name(self) -> str:
@@ -67,6 +67,13 @@ class Kernel:
             except CompileError as error:
                 raise SplitError(f"{self.name} cannot be built to run in shards: {error}") from None
         return self._forms[form]
+
+    def with_lines(self) -> "Kernel":
+        """The same, with the source line of each instruction."""
+        if "lines" not in self._forms:
+            options = (*self._source.options, "-lineinfo")
+            self._forms["lines"] = Kernel(self.client, replace(self._source, options=options))
+        return self._forms["lines"]
 
     def why_not(self, index: int, grid: Dim3, block: Dim3, shared: int) -> str | None:
         """Why this device cannot take such a launch."""

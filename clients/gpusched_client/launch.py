@@ -1,6 +1,7 @@
 """A kernel with a grid, a block and options: the thing that is called."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 _MAX_STACK_BYTES = 512 << 10
 _MAX_NAME_CHARACTERS = 200
+_FOR_EVER = 1e12  # seconds
 _MAX_SHARDS = 1 << 16
 
 
@@ -52,6 +54,7 @@ class Launch(Struct, frozen=True, eq=False):
     def options(
         self,
         *,
+        timeout: float | None = None,
         device: int | None = None,
         name: str | None = None,
         constants: Mapping[str, Any] | None = None,
@@ -59,15 +62,24 @@ class Launch(Struct, frozen=True, eq=False):
         stack: int | None = None,
         cooperative: bool | None = None,
         shards: int | None = None,
+        debug: bool | None = None,
     ) -> "Launch":
         """A launch like this one, with these changes.
 
         `device` is an index into `client.devices()`, and `name` a label for messages. `constants`
         sets `__constant__` and `__device__` variables. `heap` is the bytes that `malloc` can give
         out, and `stack` each thread's. `cooperative` is for a cubin with a grid-wide barrier.
-        `shards` makes `split` cut the grid evenly, whatever the devices' speeds.
+        `shards` makes `split` cut the grid evenly, whatever the devices' speeds. `timeout` is
+        seconds of running time. `debug` runs it unsplit, under compute-sanitizer.
         """
         described, changes = self.described, dict[str, Any]()
+        if timeout is not None:
+            if not isinstance(timeout, Real) or not timeout > 0:
+                raise LaunchError(f"timeout={timeout!r:.40} must be a number of seconds above 0.")
+            changes["timeout"] = float(min(timeout, _FOR_EVER))
+        if debug is not None:
+            kernel = self.kernel.with_lines() if debug else self.kernel
+            changes |= {"debug": bool(debug), "kernel": kernel.number}
         if device is not None:
             index = whole_number("device", device, len(self.kernel.client.known_devices) - 1)
             if reason := self.kernel.why_not(index, self.grid, self.block, described.shared):
@@ -106,7 +118,7 @@ class Launch(Struct, frozen=True, eq=False):
         parameters, uses = binder.pack(arguments, keywords)
         if self._is_recorded(parameters, uses, staged):
             return None  # type: ignore[return-value]
-        job = staged.job = Job(self.session, binder.names, self.splitter is not None)
+        job = staged.job = Job(self.session, binder.names)
         self.session.submit(self.described, parameters, uses, staged)
         return job
 
@@ -123,7 +135,7 @@ class Launch(Struct, frozen=True, eq=False):
         return run_map(self, items, fixed, return_errors, progress)
 
     def split_of(self, parameters: Any, uses: list[Any]) -> Split | None:
-        if self.splitter is None:
+        if self.splitter is None or self.described.debug:
             return None
         return self.splitter.describe(self.described, self.shards, parameters, uses)
 

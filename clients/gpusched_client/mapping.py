@@ -88,7 +88,7 @@ class _Map:
         stager.await_turn(use.array, READ)
         use.source, use.array = stager.snapshot(snapshots, use) * (use.access & READ), None
         if use.is_const and use.size and not self._launch.splitter:
-            snapshots.rows += jobs.ARRAY.pack(use.at, use.size, use.source, 0)
+            snapshots.rows += jobs.array_row(use.at, use.size, use.source, 0)
             snapshots.memory += jobs.aligned(use.size)
             return True
         return False
@@ -105,7 +105,7 @@ class _Map:
                     raise result
                 yield result
         finally:  # this may run in a finaliser
-            session.abandon([staged.id for staged in window if staged.outcome is None])
+            session.abandon([staged.id for staged in window if staged.outcome is None], False)
             if self._described.fixed:
                 session.outbox.post(messages.ReleaseFixed(self._described.fixed.id))
 

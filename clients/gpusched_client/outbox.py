@@ -72,6 +72,12 @@ class Outbox:
             self._last_sent = monotonic()
         spinning.after_send()
 
+    def start_over(self, socket: Socket) -> None:
+        """With the lock held. What has not left is dropped."""
+        earlier, self._socket = self._socket, socket
+        earlier.close()
+        self._messages.clear()
+
     def close(self) -> None:
         with self.lock:
             self._socket.close()

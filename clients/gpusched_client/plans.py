@@ -9,6 +9,7 @@ from gpusched.errors import LaunchError
 from gpusched.protocol import jobs, messages
 from gpusched.protocol.jobs import READ, WRITE
 from gpusched_client.binding import Packed
+from gpusched_client.connection import new_kernel_id
 from gpusched_client.geometry import whole_number
 from gpusched_client.jobs import Job
 from gpusched_client.progress import progress_bar
@@ -52,12 +53,14 @@ class Plan:
         if devices == ():
             raise LaunchError("A plan runs on one device, and none can take all of these launches.")
         heap = max((launch.heap for launch in launches), default=0)
-        launches = [replace(launch, heap=heap) for launch in launches]
+        debug = any(launch.debug for launch in launches)
+        launches = [replace(launch, heap=heap, debug=debug) for launch in launches]
         planned = session.ask(
-            lambda n: messages.DefinePlan(n, launches, self._steps), messages.Planned
+            lambda n: messages.DefinePlan(n, new_kernel_id(), launches, self._steps),
+            messages.Planned,
         )
-        self._described = jobs.Launch(planned.kernel, devices=devices, heap=heap)
-        weakref.finalize(self, session.outbox.post, messages.ReleaseKernel(planned.kernel))
+        self._described = jobs.Launch(planned.kernel, devices=devices, heap=heap, debug=debug)
+        weakref.finalize(self, session.release_kernel, planned.kernel)
 
     def record(self, launch: "Launch", packed: Packed) -> None:
         constants = () if launch.described in self._launches else launch.described.constants
@@ -105,7 +108,7 @@ class Plan:
         staged.resident = tuple(
             (0, a.number_in(pool), access) for a, access in self._accesses.items()
         )
-        job = staged.job = Job(session, [], is_plan=True)
+        job = staged.job = Job(session, [])
         session.submit(self._described, b"", [], staged)
         session.outbox.flush()
         return job
@@ -122,6 +125,6 @@ class Plan:
                         show(job.repeats)
                     show(job.repeats)
         except KeyboardInterrupt:
-            self._session.abandon([job.id])
+            self._session.abandon([job.id], stops_running=True)
             raise
         return job.result()

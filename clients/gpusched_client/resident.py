@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from gpusched.errors import ArgumentError, OutOfMemory
 from gpusched.protocol import messages
-from gpusched.protocol.jobs import READ, TRANSFER, WRITE, Launch
+from gpusched.protocol.jobs import MAX_GUARD_BYTES, READ, TRANSFER, WRITE, Launch
 from gpusched_client.dtypes import DType, Mismatch, native
 from gpusched_client.markers import Array, Resident, checked_dtype
 from gpusched_client.shared import stretch_of
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 Rows = slice | range | int | None
 _UNTYPED = (list, tuple, range, int, float, complex)  # values that bring no dtype
 _TRANSFER = Launch(TRANSFER)
+_LARGEST_BLOCK, _LARGEST_VECTOR = 1024, 16
 
 
 class DeviceArray(Resident):
@@ -38,9 +39,9 @@ class DeviceArray(Resident):
                 f"A resident array of {self.nbytes:,} bytes does not fit: the devices have "
                 f"{on_devices:,} together, and the host {on_host:,} (spill_memory_mib)."
             )
+        guard = min(_LARGEST_BLOCK * max(self._dtype.itemsize, _LARGEST_VECTOR), MAX_GUARD_BYTES)
         self._number = next(self._session.numbers)
-        self._session.check_open()
-        self._session.outbox.post(messages.CreateArray(self._number, self.nbytes))
+        self._session.create_array(messages.CreateArray(self._number, self.nbytes, guard))
         self._release = weakref.finalize(self, self._session.release_array, self._number)
 
     @property
@@ -146,8 +147,7 @@ class DeviceArray(Resident):
 
     def _transfer(self, use: Use, access: int) -> Staged:
         session, staged = self._session, Staged([self._client])
-        session.check_open()
-        use.is_exact = True
+        session.check_connected()
         staged.resident = ((0, self.number_in(session.pool), access),)
         session.submit(_TRANSFER, b"", [use], staged)
         session.outbox.flush()

@@ -3,7 +3,7 @@
 import contextlib
 import socket
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import CancelledError
 from contextvars import ContextVar
 from itertools import islice
@@ -12,24 +12,23 @@ from typing import Any
 
 from gpusched.errors import Unavailable, rebuilt
 from gpusched.protocol import jobs, messages
-from gpusched_client.connection import Connection, JobNews
+from gpusched_client.connection import Connection, Daemon, JobNews
 from gpusched_client.interrupts import HeldInterrupts
 from gpusched_client.jobs import Job
 from gpusched_client.outputs import collect
 from gpusched_client.results import Outcome, Result
+from gpusched_client.resuming import refusals
 from gpusched_client.shared import Stretch
 from gpusched_client.staged import Staged
 from gpusched_client.staging import Stager
 
 
 class Session(Connection):
-    def __init__(
-        self, address: str, side_socket: socket.socket, on_end: Callable[[], None]
-    ) -> None:
+    def __init__(self, daemon: Daemon, side_socket: socket.socket) -> None:
         self._unfinished: dict[int, Staged] = {}
         self._bytes = self._futures = 0
         self._resolved: deque[Staged] = deque()  # whose futures have yet to hear of it
-        super().__init__(address, side_socket, on_end)
+        super().__init__(daemon, side_socket)
         self._max_jobs, self._max_bytes = self.welcome.max_jobs, self.welcome.max_bytes
         self.least_jobs = 2  # that may be under way whatever their size
         self.recording = ContextVar[Any]("plan")  # the plan that takes this thread's calls
@@ -46,7 +45,8 @@ class Session(Connection):
         """Stage a job's arrays and send it. Says whether it has left the outbox."""
         if self.ended or self._bytes > self._max_bytes:
             self._await_credit()
-        self.stager.stage(staged, uses, is_call)
+        x, y, z = launch.block
+        self.stager.stage(staged, uses, is_call, x * y * z)
         if launch.kernel == jobs.TRANSFER:
             staged.memory = 0  # it goes straight to its resident array
         if not staged.streamed:
@@ -74,6 +74,7 @@ class Session(Connection):
                     batch, index = outbox.batch_for(launch)
                     rows, memory, resident = staged.rows, staged.memory, staged.resident
                     job = jobs.Job(number, index, parameters, rows, memory, resident, staged.extras)
+                    staged.launch, staged.message = launch, job
                     # Signal handlers run only at calls and loops, so Ctrl-C cannot part these.
                     unfinished[number] = staged
                     self._bytes += staged.size
@@ -86,11 +87,18 @@ class Session(Connection):
                     return outbox.flush_if_due(job, staged.submitted, len(unfinished) == 1)
             self._await_credit()
 
-    def release_array(self, number: int) -> None:
-        self.outbox.post(messages.ReleaseArray(number))
+    def resubmit(self) -> None:
+        for number, error in refusals(self._unfinished).items():
+            self._settle([number], error)
+        for staged in self._unfinished.values():
+            assert staged.launch
+            assert staged.message
+            batch, staged.message.launch = self.outbox.batch_for(staged.launch)
+            batch.append(staged.message)
 
     def has_ended(self, number: int) -> bool:
-        return number not in self._unfinished
+        staged = self._unfinished.get(number)
+        return staged is None or staged.job is None
 
     def await_future(self, job: Job, timeout: float | None) -> None:
         self.wait(job.has_ended, timeout)
@@ -103,7 +111,7 @@ class Session(Connection):
         try:
             self.wait(lambda: staged.outcome)
         except KeyboardInterrupt:
-            self.abandon([staged.id])
+            self.abandon([staged.id], stops_running=True)
             raise
         result = self.result_of(staged, names, write_back=True)
         if isinstance(result, Exception):
@@ -115,14 +123,30 @@ class Session(Connection):
         if cause:
             self.outbox.post(messages.FailureSeen(cause))
 
-    def cancel(self, numbers: list[int]) -> None:
+    def cancel(self, job: Job) -> None:
+        """A job that writes in place is waited for, since its outcome says what the arrays hold."""
+        if not (staged := self._unfinished.get(job.id)):
+            return
+        staged.is_cancelled = True
         with contextlib.suppress(Unavailable):
-            self.ask(lambda request: messages.Cancel(request, numbers), messages.Acknowledged)
+            self.ask(lambda request: messages.Cancel(request, [job.id]), messages.Acknowledged)
+        if not staged.writes_in_place:
+            self._disown(job.id)
 
-    def abandon(self, numbers: list[int]) -> None:
+    def _disown(self, number: int) -> None:
+        """Its future ends now. Its memory is held until the daemon has stopped it."""
+        with self.outbox.lock:
+            if (staged := self._unfinished.get(number)) and staged.job is not None:
+                self._resolved.append(Staged([], outcome=CancelledError(), job=staged.job))
+                staged.job = None
+                self._futures -= 1
+
+    def abandon(self, numbers: list[int], stops_running: bool) -> None:
         """Cancel without waiting for the answer. A finaliser may call this."""
+        for staged in filter(None, map(self._unfinished.get, numbers)):
+            staged.is_cancelled = True
         if numbers:
-            self.outbox.post(messages.Cancel(next(self.numbers), numbers))
+            self.outbox.post(messages.Cancel(next(self.numbers), numbers, stops_running))
 
     def result_of(self, staged: Staged, names: list[str], write_back: bool) -> Result | Exception:
         outcome = staged.outcome
@@ -148,7 +172,8 @@ class Session(Connection):
                     staged.cause = news.cause
                 self._settle([number], rebuilt(news.problem.kind, news.problem.message))
         elif news:
-            self._unfinished[news.job].job.repeats = news.repeats
+            if job := self._unfinished[news.job].job:
+                job.repeats = news.repeats
         else:
             for number in list(self._unfinished):
                 self._settle(

@@ -1,12 +1,18 @@
 """Holds a kernel's declarations against what its compiled code does."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from gpusched.errors import SplitError
-from gpusched.protocol.kernels import UNKNOWN_ORIGIN, VARIABLE_ORIGIN, Footprint, Kind, Touch, Type
+from gpusched.protocol.kernels import (
+    UNKNOWN_ORIGIN,
+    VARIABLE_ORIGIN,
+    Footprint,
+    KernelInfo,
+    Kind,
+    Touch,
+)
 from gpusched.protocol.splits import MAX_ROW_ARRAYS
-from gpusched_client.binding import Binder
 from gpusched_client.declarations import REDUCTIONS, ByRows, Reduced
 
 _PLAIN = ("load", "store")
@@ -19,37 +25,19 @@ class Pointer(NamedTuple):
     has_atomics: bool
 
 
-def leaves(held: Type, path: str, at: int) -> Iterator[tuple[str, int, Type]]:
-    """The pointers and the numbers in a value, each with its name and its offset."""
-    element = held.element
-    if held.kind == Kind.ARRAY and element and element.kind not in (Kind.INT, Kind.UINT):
-        for index in range(held.count):
-            yield from leaves(element, f"{path}[{index}]", at + index * element.size)
-    elif held.fields:
-        for field in held.fields:
-            yield from leaves(field.type, f"{path}.{field.name}", at + field.offset)
-    else:
-        yield path, at, held
-
-
-def parameter_leaves(binder: Binder) -> list[tuple[str, int, Type]]:
-    fields = zip(binder.names, binder.info.parameters, strict=True)
-    return [leaf for name, field in fields for leaf in leaves(field.type, name, field.offset)]
-
-
 def checked_pointers(
-    binder: Binder, found: Footprint, access: Mapping[str, Any]
+    info: KernelInfo, found: Footprint, access: Mapping[str, Any]
 ) -> dict[int, Pointer]:
     """By their offsets in the parameter block."""
-    refusal = f"{binder.info.name} cannot be split"
+    refusal = f"{info.name} cannot be split"
     if found.obstacle:
         raise SplitError(f"{refusal}: {found.obstacle}.")
     pointers = {
         at: (name, held)
-        for name, at, held in parameter_leaves(binder)
+        for name, at, held in info.leaves()
         if held.kind == Kind.POINTER or (held.kind == Kind.OPAQUE and held.size == 8)
     }
-    _check_names(binder, [name for name, _ in pointers.values()], access)
+    _check_names(info, [name for name, _ in pointers.values()], access)
     if any(t.kind not in _PLAIN and VARIABLE_ORIGIN in t.origins for t in found.touches):
         raise SplitError(
             f"{refusal}: its blocks share a __device__ variable through atomics. Make that a "
@@ -70,10 +58,10 @@ def checked_pointers(
     return checked
 
 
-def _check_names(binder: Binder, names: list[str], access: Mapping[str, Any]) -> None:
+def _check_names(info: KernelInfo, names: list[str], access: Mapping[str, Any]) -> None:
     for name, declared in access.items():
         if name not in names:
-            raise SplitError(f"split names {name}, which is no array of {binder.info.signature}.")
+            raise SplitError(f"split names {name}, which is no array of {info.signature}.")
         if not isinstance(declared, ByRows | Reduced):
             raise SplitError(
                 f'split takes {name}=gs.rows() or {name}=gs.reduce("sum"), not {declared!r:.40}.'

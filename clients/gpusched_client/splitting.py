@@ -17,7 +17,7 @@ from gpusched.protocol.splits import Helper, Part, Rows, Split
 from gpusched_client.declarations import ByRows, Reduced
 from gpusched_client.dtypes import DType, innermost
 from gpusched_client.overlaps import merge_aliases
-from gpusched_client.splittable import Pointer, checked_pointers, leaves, parameter_leaves
+from gpusched_client.splittable import Pointer, checked_pointers
 from gpusched_client.uses import RaggedUse, ResidentUse, Use
 
 if TYPE_CHECKING:
@@ -36,19 +36,19 @@ class Splitter:
         self._client, self._info = kernel.client, kernel.info
         self._shard = self._checked = kernel.in_form("shard")
         assert self._shard.info.footprint
-        self._pointers = checked_pointers(kernel.binder, self._shard.info.footprint, access)
+        self._pointers = checked_pointers(kernel.info, self._shard.info.footprint, access)
         self._rows = [declared for declared in access.values() if isinstance(declared, ByRows)]
         if self._rows:
             self._checked = kernel.in_form("checked")
         mask = bytearray(b"\xff" * kernel.info.parameter_bytes)
-        for _, at, held in parameter_leaves(kernel.binder):
+        for _, at, held in kernel.info.leaves():
             if held.kind in _NO_INDEX:
                 mask[at : at + held.size] = bytes(held.size)
         self._integers = int.from_bytes(mask, "little")
         self._real_variables = {
             variable.name
             for variable in kernel.info.variables
-            if all(leaf.kind in _NO_INDEX for *_, leaf in leaves(innermost(variable.type), "", 0))
+            if all(leaf.kind in _NO_INDEX for *_, leaf in innermost(variable.type).leaves("", 0))
         }
 
     def describe(
@@ -74,9 +74,6 @@ class Splitter:
 
     def _buffers(self, uses: list[Any]) -> list[list[Use | ResidentUse]]:
         """The uses of each array."""
-        for use in uses:
-            if isinstance(use, Use):
-                use.is_exact = True
         kept, aliases = merge_aliases(uses)
         buffers: dict[object, list[Use | ResidentUse]] = {}
         for use in kept:

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from gpusched.protocol.jobs import ARRAY, Extras
+from gpusched.protocol.jobs import ARRAY, WRITE, Extras, Job, Launch
 from gpusched_client.markers import Array
 from gpusched_client.pool import Block
 from gpusched_client.results import Outcome
@@ -27,6 +27,15 @@ class Staged(Struct, eq=False):
     streamed: tuple[tuple[Array, Array, ctypes.c_int64], ...] = ()  # to stage once it is sent
     job: Any = None  # its future
     cause: int = 0  # of its failure
+    launch: Launch | None = None  # with the message, for sending it again
+    message: Job | None = None
+    daemons: int = 1  # that it has been sent to
+    is_cancelled: bool = False
+
+    @property
+    def writes_in_place(self) -> bool:
+        stretches = self.extras.stretches if self.extras else ()
+        return any(use[-1] & WRITE for use in (*self.resident, *stretches))
 
     def more(self) -> Extras:
         self.extras = self.extras or Extras()

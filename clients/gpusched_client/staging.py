@@ -11,7 +11,17 @@ from typing import Any
 import numpy as np
 
 from gpusched.errors import ArgumentError
-from gpusched.protocol.jobs import ABANDONED, ALIGNMENT, ARRAY, READ, SMALL_BYTES, WRITE, aligned
+from gpusched.protocol.jobs import (
+    ABANDONED,
+    ALIGNMENT,
+    ARRAY,
+    MAX_GUARD_BYTES,
+    READ,
+    SMALL_BYTES,
+    WRITE,
+    aligned,
+    array_row,
+)
 from gpusched_client import copies
 from gpusched_client.markers import Array
 from gpusched_client.overlaps import merge_aliases
@@ -54,28 +64,36 @@ class Stager:
     def drop_pages(self) -> None:
         self._pages = Pages()
 
-    def stage(self, staged: Staged, uses: list[Any], is_call: bool) -> None:
-        """Small arrays are staged right here, since a call for each would show in their rate."""
+    def stage(self, staged: Staged, uses: list[Any], is_call: bool, threads: int) -> None:
+        """Small arrays are staged right here, since a call for each would show in their rate.
+
+        Each written array gets a guard of an element for each of a block's `threads`.
+        """
         pages, rows, paged = self._pages.by_role, {}, 0
         uses, aliases = merge_aliases(uses)
         for use in uses:
             if type(use) is not Use:
-                self._stage_other(staged, use)
+                self._stage_other(staged, use, threads)
                 continue
             if aliases:
                 rows[use.key] = staged.next_row
             array: Any = use.array
+            access, size, source, target, guard = use.access, use.size, use.source, 0, 0
+            if (
+                access >= WRITE
+                and (guard := threads * (use.unit or use.dtype.itemsize)) > MAX_GUARD_BYTES
+            ):
+                guard = MAX_GUARD_BYTES
             if (
                 array is not None
                 and array.base is not None
-                and self._by_reference(staged, use, is_call)
+                and self._by_reference(staged, use, is_call, guard)
             ):
                 continue
-            access, size, source, target = use.access, use.size, use.source, 0
-            if size > SMALL_BYTES:
-                self._stage_large(staged, use)
+            if size > SMALL_BYTES or guard > SMALL_BYTES:
+                self._stage_large(staged, use, guard)
                 continue
-            padded = (size + ALIGNMENT - 1) & -ALIGNMENT or ALIGNMENT
+            padded = (size + guard + ALIGNMENT - 1) & -ALIGNMENT or ALIGNMENT
             if access & READ and not source:
                 if (page := pages.get(access)) is None or (start := page.next) + padded > page.end:
                     page = pages[access] = Page(self.pool.take(_PAGE_BYTES))
@@ -94,7 +112,7 @@ class Stager:
                 page.next = start + padded
                 staged.outputs.append((use, page.block, start))
                 target = page.origin + start
-            staged.rows += _row(use.at, size if use.is_exact else padded, source, target)
+            staged.rows += _row(use.at, size, source, target, guard, True)
             paged += padded
         staged.size += paged
         staged.memory += paged
@@ -102,7 +120,9 @@ class Stager:
             staged.more().aliases = [(alias.at, rows[first.key]) for alias, first in aliases]
             staged.aliases = {use.key: first.key for use, first in aliases if use.access & WRITE}
 
-    def _stage_other(self, staged: Staged, use: ResidentUse | TextureUse | RaggedUse) -> None:
+    def _stage_other(
+        self, staged: Staged, use: ResidentUse | TextureUse | RaggedUse, threads: int
+    ) -> None:
         if isinstance(use, ResidentUse):
             staged.resident += ((use.at, use.array.number_in(self.pool), use.access),)
             if use.access & WRITE:
@@ -110,9 +130,9 @@ class Stager:
         elif isinstance(use, TextureUse):
             self._stage_texture(staged, use)
         else:
-            self._stage_ragged(staged, use)
+            self._stage_ragged(staged, use, threads)
 
-    def _stage_large(self, staged: Staged, use: Use) -> None:
+    def _stage_large(self, staged: Staged, use: Use, guard: int) -> None:
         source, target = use.source, 0
         if use.access & READ and not source:
             is_streamed = use.size >= _STREAMED_BYTES
@@ -121,8 +141,8 @@ class Stager:
             block = self._take(staged, use.size)
             staged.outputs.append((use, block, block.offset))
             target = block.place
-        staged.rows += _row(use.at, use.size, source, target)
-        staged.memory += aligned(use.size)
+        staged.rows += array_row(use.at, use.size, source, target, guard)
+        staged.memory += aligned(use.size + guard)
 
     def snapshot(self, staged: Staged, use: Use) -> int:
         """Stage an array now, in a block of its own. Gives its place."""
@@ -169,7 +189,7 @@ class Stager:
         staged.size += size
         return block
 
-    def _by_reference(self, staged: Staged, use: Use, is_call: bool) -> bool:
+    def _by_reference(self, staged: Staged, use: Use, is_call: bool, guard: int) -> bool:
         array, access = use.array, use.access
         if array is None or not (stretch := stretch_of(array, self.pool)):
             return False
@@ -184,8 +204,9 @@ class Stager:
             return False
         owner, start, end = stretch
         place = owner.block.place + start
-        staged.rows += _row(use.at, use.size, place * (access & READ), place * (access >= WRITE))
-        staged.memory += aligned(use.size)
+        places = place * (access & READ), place * (access >= WRITE)
+        staged.rows += array_row(use.at, use.size, *places, guard)
+        staged.memory += aligned(use.size + guard)
         staged.held.append(owner)
         staged.more().stretches.append((owner.number, start, end, access))
         if access & WRITE:
@@ -198,9 +219,9 @@ class Stager:
         staged.more().textures.append(texture.described(place))
         staged.memory += aligned(texture.use.size)
 
-    def _stage_ragged(self, staged: Staged, use: RaggedUse) -> None:
+    def _stage_ragged(self, staged: Staged, use: RaggedUse, threads: int) -> None:
         *starts, size = use.offsets()
-        source, target = self._take(staged, size), 0
+        source, target, guard = self._take(staged, size), 0, 0
         for piece, start in zip(use.pieces, starts, strict=True):
             slot = source.view(piece.shape, piece.dtype, start)
             self.await_turn(piece.array, use.access)
@@ -211,7 +232,7 @@ class Stager:
         if use.access & WRITE:
             block = self._take(staged, size)
             staged.outputs.append((use, block, block.offset))
-            target = block.place
+            target, guard = block.place, threads * 16
         staged.more().tables.append((staged.next_row, packed_numbers("Q", starts).tobytes()))
-        staged.rows += _row(use.at, size, source.place, target)
-        staged.memory += aligned(size) + aligned(8 * len(starts))
+        staged.rows += array_row(use.at, size, source.place, target, guard)
+        staged.memory += aligned(size + guard) + aligned(8 * len(starts))

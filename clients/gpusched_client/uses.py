@@ -29,8 +29,8 @@ class Use(Struct, gc=False):
     is_users: bool = True  # not made from a list, so that a call writes back to it
     is_const: bool = False  # the kernel declares that it only reads it
     is_plain: bool = False  # numbers that need no converting
+    unit: int = 0  # bytes of what the parameter points to, if that is not one number
     source: int = 0  # where `map` has already staged it
-    is_exact: bool = False  # no padding may travel with it
 
 
 class ResidentUse(Struct, gc=False):
@@ -105,7 +105,18 @@ def pointer_putter(held: Type, path: str) -> Putter:
             dtype = device_dtype(array.dtype, array.shape, pointee)
             size = array.size * dtype.itemsize
             uses.append(
-                Use(path, at, access, array, array.shape, dtype, size, not is_list, is_const)
+                Use(
+                    path,
+                    at,
+                    access,
+                    array,
+                    array.shape,
+                    dtype,
+                    size,
+                    not is_list,
+                    is_const,
+                    unit=pointee.size,
+                )
             )
 
     return put
@@ -130,7 +141,19 @@ def _output(out: Out, pointee: Type, element: DType | None, path: str, at: int) 
         raise Mismatch(
             "has no element type that gs.out could take. Give it one: gs.out(shape, dtype)"
         )
-    return Use(path, at, WRITE, out.into, shape, dtype, prod(shape) * dtype.itemsize)
+    return Use(
+        path,
+        at,
+        WRITE,
+        out.into,
+        shape,
+        dtype,
+        prod(shape) * dtype.itemsize,
+        True,
+        False,
+        False,
+        pointee.size,
+    )
 
 
 def _ragged_putter(pointer: Type, path: str) -> Putter:

@@ -1,15 +1,17 @@
 """The daemon's side of a client: what it may ask, and what is freed when it leaves."""
 
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
 from gpusched.daemon.compilers import Outcome, Request
 from gpusched.daemon.loop import Peer
-from gpusched.errors import CompileError, Denied, Error, Unavailable
+from gpusched.errors import CompileError, Denied, Error, ProtocolError, Unavailable
 from gpusched.protocol import messages
 from gpusched.protocol.codec import Decoder
 from gpusched.scheduler import events
+from gpusched.scheduler.admission import MAX_ARRAYS, MAX_KERNELS
 
 if TYPE_CHECKING:
     from gpusched.daemon.server import Daemon
@@ -20,12 +22,17 @@ _MAX_COMPILES = 64  # that one client has waiting
 class Client(Peer):
     decoder = Decoder[messages.FromClient](messages.FromClient)
 
-    def __init__(self, daemon: "Daemon", user: int, disconnect: Callable[[], None]) -> None:
+    def __init__(
+        self, daemon: "Daemon", user: int, disconnect: Callable[[], None], is_resuming: bool
+    ) -> None:
         super().__init__(daemon.loop)
         self._daemon, self.user, self.disconnect = daemon, user, disconnect
         self.id = next(daemon.state.ids)
         self.segments: set[int] = set()
         self._compiles = 0
+        # While it resumes, its messages are taken one at a time.
+        self._backlog = deque[messages.FromClient]() if is_resuming else None
+        self._definitions: int | None = None
         daemon.clients[self.id] = self
         daemon.tell(events.ClientJoined(self.id, user))
 
@@ -35,7 +42,34 @@ class Client(Peer):
         return sent
 
     def receive(self, message: messages.FromClient) -> None:
+        if self._backlog is None:
+            self._obey(message)
+        elif isinstance(message, messages.Resume):
+            self._daemon.fleet.when_started(partial(self._resume, message.definitions))
+        elif len(self._backlog) < self._daemon.config.max_queued_jobs + MAX_ARRAYS:
+            self._backlog.append(message)
+            self._catch_up()
+        else:
+            self.disconnect()
+
+    def _resume(self, definitions: int) -> None:
+        self._definitions = definitions
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        while (backlog := self._backlog) is not None and self._definitions is not None:
+            if self._compiles or self.id not in self._daemon.clients:
+                return
+            if not backlog:
+                self._backlog = backlog if self._definitions > 0 else None
+                return
+            self._definitions -= 1
+            self._obey(backlog.popleft())
+
+    def _obey(self, message: messages.FromClient) -> None:
         match message:
+            case messages.Resume():
+                self._refuse(0, ProtocolError("Resume is not expected here."))
             case messages.ListDevices():
                 self._daemon.fleet.when_started(partial(self._list_devices, message.request))
             case messages.Compile() | messages.Inspect():
@@ -61,10 +95,14 @@ class Client(Peer):
         )
 
     def _compile(self, message: messages.Compile | messages.Inspect) -> None:
-        targets = sorted({worker.target for worker in self._daemon.state.workers.values()})
+        targets = sorted(self._daemon.state.targets)
         if self._compiles >= _MAX_COMPILES:
             error = Denied(f"A client may have {_MAX_COMPILES} compiles waiting.")
             return self._refuse(message.request, error)
+        if len(self._daemon.state.clients[self.id].kernels) > MAX_KERNELS:
+            return self._refuse(
+                message.request, Denied(f"A client may hold {MAX_KERNELS:,} kernels.")
+            )
         if isinstance(message, messages.Compile) and not targets:
             return self._refuse(message.request, Unavailable("The daemon has no working device."))
         self._compiles += 1
@@ -73,12 +111,10 @@ class Client(Peer):
             if isinstance(message, messages.Inspect)
             else messages.Build(message.source, targets)
         )
-        return self._daemon.compilers.ask(
-            Request(self, work, partial(self._answer, message.request))
-        )
+        return self._daemon.compilers.ask(Request(self, work, partial(self._answer, message)))
 
-    def _answer(self, request: int, outcome: Outcome) -> None:
-        self._compiles -= 1
+    def _answer(self, asked: messages.Compile | messages.Inspect, outcome: Outcome) -> None:
+        request, self._compiles = asked.request, self._compiles - 1
         if self.id not in self._daemon.clients:
             return
         if not isinstance(outcome, messages.Built):
@@ -86,8 +122,9 @@ class Client(Peer):
             self.send(outcome)
         elif not outcome.binaries:
             self._refuse(request, CompileError("\n".join(dict.fromkeys(outcome.errors.values()))))
-        else:
-            kernel = next(self._daemon.state.ids)
+        elif isinstance(asked, messages.Compile):
+            kernel = asked.kernel
             self._daemon.tell(events.KernelBuilt(self.id, kernel, outcome.binaries))
             infos = {target: binary.info for target, binary in outcome.binaries.items()}
             self.send(messages.Compiled(request, kernel, infos, outcome.errors))
+        self._catch_up()

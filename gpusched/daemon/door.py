@@ -119,13 +119,16 @@ class Connection:
                     config.spill_memory_mib << 20,
                 )
                 self._send(messages.Welcome(self._peer.token, *limits))
-            case messages.Share(size), Client() as client if descriptors:
-                shared = segments.add(descriptors[0], size, client.user, len(client.segments))
+            case messages.Share(number, size), Client() as client if descriptors:
+                shared = segments.add(
+                    number, descriptors[0], size, client.user, len(client.segments)
+                )
                 client.segments.add(shared.segment)
                 self._send(shared)
-            case messages.Unshare(segment), Client() as client if segment in client.segments:
-                client.segments.remove(segment)
-                segments.remove(segment)
+            case messages.Unshare(segment), Client() as client:
+                if segment in client.segments:
+                    client.segments.remove(segment)
+                    segments.remove(segment)
             case messages.Fetch(segment), Context() as context:
                 found = segments.fetch(segment, context.user, context)
                 self._send(found.shared, *found.descriptors)
@@ -151,7 +154,7 @@ class Connection:
         user = side.peer(self._socket).uid
         if user not in (os.getuid(), 0) and (reason := self._why_private()):
             raise Denied(f"This daemon serves only its own user, because {reason}.")
-        return Client(self._daemon, user, self.disconnect)
+        return Client(self._daemon, user, self.disconnect, hello.is_resuming)
 
     def _why_private(self) -> str | None:
         if self._daemon.address.startswith("ipc://@"):

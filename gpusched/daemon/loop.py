@@ -1,9 +1,12 @@
 """The daemon's one thread: a ZeroMQ socket for messages, and descriptors for all else."""
 
+import heapq
 import logging
 import secrets
 import select
 from collections.abc import Callable
+from itertools import count
+from time import monotonic
 from typing import Any
 
 import zmq
@@ -44,6 +47,8 @@ class Loop:
         self.router.router_mandatory = True  # or it would drop messages in silence
         self.router.sndhwm = max_unread
         self._watched: dict[int, Callable[[], None]] = {}
+        self._timers: list[tuple[float, int, Callable[[], None]]] = []
+        self._numbers = count()
         self._descriptors = select.epoll()
         self._poller = zmq.Poller()
         self._poller.register(self.router, zmq.POLLIN)
@@ -57,6 +62,9 @@ class Loop:
         del self._watched[descriptor]
         self._descriptors.unregister(descriptor)
 
+    def call_later(self, seconds: float, callback: Callable[[], None]) -> None:
+        heapq.heappush(self._timers, (monotonic() + seconds, next(self._numbers), callback))
+
     def send(self, token: bytes, message: Message) -> bool:
         """False where the peer has gone, or has stopped reading."""
         body = encode(message)
@@ -69,6 +77,12 @@ class Loop:
 
     def turn(self, timeout: float | None, is_busy: bool) -> None:
         """Handle one message and one descriptor, or wait for them."""
+        while self._timers and self._timers[0][0] <= monotonic():
+            heapq.heappop(self._timers)[-1]()
+            timeout = 0.0  # what it did may have changed the caller's
+        if self._timers:
+            due = self._timers[0][0] - monotonic()
+            timeout = due if timeout is None else min(due, timeout)
         seconds = spinning.BUSY_SPIN_SECONDS if is_busy else spinning.SPIN_SECONDS
         if not spinning.spin(
             self._handle_news, seconds if timeout is None else min(seconds, timeout)
@@ -88,10 +102,14 @@ class Loop:
 
     def _receive(self) -> None:
         identity, body = self.router.recv(), self.router.recv()
+        has_more = False
         while self.router.get(_RCVMORE):
+            has_more = True
             self.router.recv()
         if peer := self.peers.get(identity.removesuffix(sockets.SENDER)):
             try:
+                if has_more:
+                    raise ProtocolError("A message is malformed: it has several frames.")
                 message = peer.decoder.decode(body)
             except ProtocolError as error:
                 peer.send(Refused(0, Problem.of(error)))

@@ -6,12 +6,10 @@ their descriptor is open here.
 
 import os
 from dataclasses import dataclass, field
-from itertools import count
 
 from gpusched.daemon.loop import Peer
 from gpusched.errors import Denied, ProtocolError
 from gpusched.protocol import memory
-from gpusched.protocol.jobs import OFFSET_BITS
 from gpusched.protocol.messages import Shared, Unshare
 
 MAX_SEGMENTS = 1024  # of one client; each costs the daemon a descriptor
@@ -29,15 +27,15 @@ class Segments:
     def __init__(self, pinned_cap: int, peers: dict[bytes, Peer]) -> None:
         self._pinned_room, self._peers = pinned_cap, peers
         self._segments: dict[int, Segment] = {}
-        numbers = (number % (1 << 64 - OFFSET_BITS) for number in count())  # they must fit a place
-        self._unused = (number for number in numbers if number and number not in self._segments)
 
-    def add(self, descriptor: int, size: int, user: int, held: int) -> Shared:
+    def add(self, number: int, descriptor: int, size: int, user: int, held: int) -> Shared:
         if not memory.is_segment(descriptor, size):
             raise ProtocolError("Shared memory must be a sealed memfd of the stated size.")
         if held >= MAX_SEGMENTS:
             raise Denied(f"A client may share {MAX_SEGMENTS} segments of memory at a time.")
-        segment = self.expect(next(self._unused), user)
+        if number in self._segments:
+            raise Denied("Another client's shared memory has that number.")
+        segment = self.expect(number, user)
         self.fill(segment, descriptor, size, on_host=True)
         return segment.shared
 

@@ -4,15 +4,16 @@ import os
 import resource
 import signal
 import socket
+from functools import partial
 from time import monotonic
 
 from gpusched.config import Config
 from gpusched.daemon.clients import Client
 from gpusched.daemon.compilers import Compilers
 from gpusched.daemon.door import Door
+from gpusched.daemon.fleet import Fleet
 from gpusched.daemon.loop import Loop, log
 from gpusched.daemon.segments import Segments
-from gpusched.daemon.workers import Fleet
 from gpusched.errors import Unavailable
 from gpusched.processes import stop, wake_on
 from gpusched.protocol import side
@@ -49,6 +50,11 @@ class Daemon:
                     self.fleet.open_context(action)
                 case events.CloseContext():
                     self.fleet.close_context(action)
+                case events.StopRun():
+                    self.fleet.stop_run(action)
+                case events.Accuse():
+                    worker = self.fleet.workers[action.worker]
+                    self.loop.call_later(0, partial(worker.quarantine, action.reason))
                 case events.OpenSlab():
                     self.segments.expect(action.slab, action.user)
                 case events.CloseSlab():

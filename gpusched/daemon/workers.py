@@ -1,19 +1,26 @@
-"""The daemon's side of each device: its worker, its contexts and its warm spare."""
+"""The daemon's side of one device: its worker, its contexts, its warm spare and its quarantine."""
 
-from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from gpusched.config import Config, has_cards
 from gpusched.daemon.children import Child
-from gpusched.daemon.loop import Loop, Peer, log
+from gpusched.daemon.health import Health
+from gpusched.daemon.loop import Peer, log
 from gpusched.processes import await_exit
 from gpusched.protocol import messages
 from gpusched.protocol.codec import Decoder
 from gpusched.protocol.devices import DeviceInfo, DeviceStatus, Limits
+from gpusched.protocol.messages import Cause
 from gpusched.scheduler import events
 
+if TYPE_CHECKING:
+    from gpusched.daemon.fleet import Fleet
+
 _CONTEXT_BYTES = 600 << 20  # what a context holds of its card before any job
+_START_SECONDS = 90
+_STILLBORN_CONTEXTS = 3  # in a row, before their device is blamed
 
 
 class Context(Peer):
@@ -25,71 +32,79 @@ class Context(Peer):
         self.id: int | None = None  # the scheduler's, once it has a user
         self.user: int | None = None
         self.pid: int | None = None  # known once it has shown its credential
-        self._early: list[messages.Message] | None = []  # until it has connected
+        self.early: list[messages.Message] | None = []  # until it has passed its test
 
     def send(self, message: messages.Message) -> bool:
-        if self._early is None:
+        if self.early is None:
             return super().send(message)
-        self._early.append(message)
+        self.early.append(message)
         return True
 
     def receive(self, message: messages.FromContext) -> None:
         worker = self.worker
         if isinstance(message, messages.Ran) and self.id is not None:
+            worker.health.has_worked |= message.measured is not None
             worker.fleet.tell(events.RunEnded(self.id, message))
             if worker.wants_spare:  # only now, since a starting context slows the card
                 worker.start_spare()
         elif isinstance(message, messages.Ready) and message.device:
-            early, self._early = self._early or [], None
+            early, self.early = self.early or [], None
             for waiting in early:
                 self.send(waiting)
-            worker.on_opened(message.device)
+            worker.on_opened(self, message.device)
 
 
 class Worker(Child):
     decoder = Decoder[messages.FromWorker](messages.FromWorker)
 
-    def __init__(self, fleet: "Fleet", index: int, device: str) -> None:
-        super().__init__(fleet.loop, "gpusched_worker", fleet.address, device=device)
+    def __init__(
+        self, fleet: "Fleet", index: int, device: str, earlier: "Worker | None" = None
+    ) -> None:
+        frozen = fleet.config.frozen_seconds
+        super().__init__(
+            fleet.loop, "gpusched_worker", fleet.address, device=device, frozen_seconds=frozen
+        )
         self.fleet, self.index, self.device = fleet, index, device
-        kind = "cpu" if device == "cpu" else "cuda"
-        self.status = DeviceStatus(device, kind, "starting", 0, self.process.pid, "", "", Limits())  # type: ignore[arg-type]
+        unknown = DeviceStatus(
+            device, "cpu" if device == "cpu" else "cuda", "starting", 0, 0, "", "", Limits()
+        )
+        self.status: DeviceStatus = replace(
+            earlier.status if earlier else unknown, pid=self.process.pid
+        )
+        self.health: Health = earlier.health if earlier else Health()
         self.contexts: dict[bytes, Context] = {}
         self.spare: Context | None = None
-        self.wants_spare = False
+        self.wants_spare = self._is_watched = self._awaits_retest = False
+        self._tester: Context | None = None  # whose start decides whether the device is ready
+        self._stillborn, self._unanswered = 0, -_START_SECONDS
+        self._ping()
 
     def receive(self, message: messages.FromWorker) -> None:
-        if isinstance(message, messages.Ready):
-            self.start_spare()  # the first context also finds out what the device is
-        elif context := self.contexts.pop(message.token, None):
-            self._lose(context)
-            if self.status.state == "starting":
-                self._fail(message.reason)
-            elif context.id is not None:
-                self.fleet.tell(
-                    events.ContextLost(
-                        context.id, message.faulted, message.reason, message.progress
-                    )
-                )
-                if self.fleet.config.spare_context and not self.spare:
-                    self.start_spare()
+        self._unanswered = 0
+        match message:
+            case messages.Ready():
+                self._test()
+            case messages.CardFailed(reason):
+                self.quarantine(reason, is_memory_bad=True)
+            case messages.ContextExited() if context := self.contexts.pop(message.token, None):
+                self._on_context_exit(context, message)
 
     def start_spare(self) -> None:
         self.wants_spare = False
         self.spare = self.spare or self._start_context()
 
-    def take_context(self) -> Context:
+    def take_context(self, debug: bool) -> Context:
+        if debug:
+            return self._start_context(debug)
         context, self.spare = self.spare or self._start_context(), None
         self.wants_spare = self.fleet.config.spare_context
         return context
 
-    def on_opened(self, info: DeviceInfo) -> None:
-        if self.status.state != "starting":
+    def on_opened(self, context: Context, info: DeviceInfo) -> None:
+        self._stillborn = 0
+        if context is not self._tester:
             return
-        memory = info.free_memory - (_CONTEXT_BYTES if info.kind == "cuda" else 0)
-        memory = max(memory, 0) // self.fleet.sharing(self.device)
-        if cap := self.fleet.config.device_memory_mib:
-            memory = min(memory, cap << 20)
+        memory = self.status.memory if self.health.has_been_ready else self._memory_of(info)
         self.status = DeviceStatus(
             info.name,
             info.kind,
@@ -100,87 +115,126 @@ class Worker(Child):
             info.target,
             info.limits,
         )
+        self._tester = None
+        self.health.on_ready()
+        if info.uuid and not self._is_watched:
+            self._is_watched = self.send(messages.Watch(info.uuid))
         peers = info.peers if self.fleet.config.peer_copies else ()
-        log.info("Device %d is ready: %s %s", self.index, info.name, info.uuid)
         threads = info.limits.processors * info.limits.threads_per_processor * (info.kind == "cuda")
-        ready = events.WorkerReady(self.index, info.target, memory, info.uuid, peers, threads)
-        self.fleet.tell(ready)
+        log.info("Device %d is ready: %s %s", self.index, info.name, info.uuid)
+        self.fleet.tell(
+            events.WorkerReady(self.index, info.target, memory, info.uuid, peers, threads)
+        )
         self.fleet.on_settled(info.visible_cards)
+
+    def quarantine(self, reason: str, is_memory_bad: bool = False) -> None:
+        if self.status.state == "ready":
+            self._await_retest(reason, is_memory_bad)
+        self.fleet.tell(events.WorkerQuarantined(self.index, is_memory_bad))
 
     def on_exit(self, how: str) -> None:
         for context in self.contexts.values():
             if context.pid:  # it is dying too, but until then its copies may still land
                 await_exit(context.pid, seconds=5)
             self._lose(context)
+        self.contexts.clear()
         if self.status.state == "ready":
             log.warning("The worker of device %d %s. Starting another.", self.index, how)
-            self.fleet.workers[self.index] = Worker(self.fleet, self.index, self.device)
-            self.fleet.tell(events.WorkerLost(self.index, returning=True))
-        elif self.status.state == "starting":
-            self._fail(f"its worker {how}.")
+            self.status = replace(self.status, state="starting")
+            self._replace()
+        elif not self._awaits_retest:
+            self._on_test_failed(f"its worker {how}.", counts=True)
+        self.fleet.tell(events.WorkerLost(self.index, returning=not self.health.is_given_up))
 
-    def _start_context(self) -> Context:
+    def _memory_of(self, info: DeviceInfo) -> int:
+        """What another program holds now may be free later, so jobs wait for that."""
+        memory = info.memory
+        if info.kind == "cuda":
+            memory = max(info.free_memory - _CONTEXT_BYTES, info.memory - 3 * _CONTEXT_BYTES, 0)
+        memory //= self.fleet.sharing(self.device)
+        return min(memory, (self.fleet.config.device_memory_mib or memory) << 20)
+
+    def _ping(self) -> None:
+        """It counts pings, so that a pause of the whole machine harms nobody."""
+        if self.process.returncode is not None:
+            return
+        self._unanswered += 1
+        if self._unanswered > self.fleet.config.frozen_seconds:
+            log.warning("The worker of device %d has frozen.", self.index)
+            self.kill()
+        elif self._unanswered > 0:
+            self.send(messages.Ping())
+        self.loop.call_later(1, self._ping)
+
+    def _on_context_exit(self, context: Context, exit: messages.ContextExited) -> None:
+        self._lose(context)
+        self._stillborn += context.early is not None and exit.cause is Cause.UNKNOWN
+        is_card = exit.cause in (Cause.CARD, Cause.CARD_MEMORY)
+        if context is self._tester:
+            self._on_test_failed(exit.reason, counts=exit.cause is not Cause.CROWDED)
+        elif is_card or self._stillborn >= _STILLBORN_CONTEXTS:
+            self._stillborn = 0
+            self.quarantine(exit.reason.partition("\n")[0], exit.cause is Cause.CARD_MEMORY)
+        if context.id is not None:
+            lost = events.ContextLost(
+                context.id, exit.cause, exit.reason, exit.progress, exit.overdue
+            )
+            self.fleet.tell(lost)
+        is_wanted = context.id is not None or exit.cause is Cause.UNKNOWN
+        if is_wanted and self.fleet.config.spare_context and self.status.state == "ready":
+            self.start_spare()
+
+    def _test(self) -> None:
+        """A context opens the device, finds out what it is, and runs a known-answer kernel."""
+        self._awaits_retest = False
+        if self.process.returncode is not None:
+            return self._replace()
+        if self.spare:
+            self.send(messages.StopContext(self.spare.token))
+        self._tester = self.spare = self._start_context()
+        return None
+
+    def _on_test_failed(self, reason: str, counts: bool) -> None:
+        self._tester = None
+        self.health.failed_tests += counts
+        if self.health.has_been_ready:
+            self._await_retest(reason, is_hardware=True)
+            if self.health.is_given_up:
+                self.fleet.tell(events.WorkerLost(self.index, returning=False))
+        elif self.status.state != "failed":
+            problem = f"{self.device} cannot be used: {reason}"
+            self.status = replace(self.status, state="failed", problem=problem)
+            log.error("%s", problem)
+            self.kill()
+            self.fleet.on_settled(0)
+
+    def _await_retest(self, reason: str, is_hardware: bool) -> None:
+        problem, seconds = (
+            f"{self.device} is quarantined: {reason}",
+            self.health.next_wait(is_hardware),
+        )
+        self.status = replace(self.status, state="quarantined", problem=problem)
+        log.error("Device %d, %s It is tested again in %g s.", self.index, problem, seconds)
+        self._awaits_retest = True
+        self.loop.call_later(seconds, self._test)
+
+    def _replace(self) -> None:
+        self.fleet.workers[self.index] = Worker(self.fleet, self.index, self.device, self)
+
+    def _start_context(self, debug: bool = False) -> Context:
         context = Context(self)
         self.contexts[context.token] = context
-        self.send(messages.StartContext(context.token))
+        self.send(messages.StartContext(context.token, debug))
+        self.loop.call_later(_START_SECONDS, partial(self._give_up_on, context.token))
         return context
+
+    def _give_up_on(self, token: bytes) -> None:
+        if (context := self.contexts.get(token)) and context.early is not None:
+            self.send(messages.StopContext(token))
+            self.quarantine(f"a context has not started within {_START_SECONDS} s.")
 
     def _lose(self, context: Context) -> None:
         context.forget()
         self.fleet.contexts.pop(context.id or 0, None)
         if context is self.spare:
             self.spare = None
-
-    def _fail(self, reason: str) -> None:
-        problem = f"{self.device} cannot be used: {reason}"
-        self.status = replace(self.status, state="failed", problem=problem)
-        log.error("%s", problem)
-        self.kill()
-        self.fleet.tell(events.WorkerLost(self.index, returning=False))
-        self.fleet.on_settled(0)
-
-
-class Fleet:
-    def __init__(
-        self, loop: Loop, address: str, config: Config, tell: Callable[[events.Event], None]
-    ) -> None:
-        self.loop, self.address, self.config, self.tell = loop, address, config, tell
-        self.contexts: dict[int, Context] = {}
-        self._waiting: list[Callable[[], None]] | None = []
-        # Only CUDA can count the cards, so the first card's context is asked.
-        self._counting = config.devices is None and has_cards()
-        devices = config.devices
-        if devices is None:
-            devices = ["cuda:0" if self._counting else "cpu"]
-            if not self._counting:
-                log.warning("No NVIDIA card is visible, so kernels run on the CPU device.")
-        self.workers = [Worker(self, index, device) for index, device in enumerate(devices)]
-        self.on_settled(0)
-
-    def sharing(self, device: str) -> int:
-        """How many workers divide this device's memory."""
-        return sum(worker.device == device for worker in self.workers) if device != "cpu" else 1
-
-    def when_started(self, callback: Callable[[], None]) -> None:
-        """Call back once every device has opened, or has failed to."""
-        if self._waiting is None:
-            callback()
-        else:
-            self._waiting.append(callback)
-
-    def on_settled(self, visible_cards: int) -> None:
-        if self._counting and visible_cards:
-            self._counting = False
-            self.workers += [Worker(self, card, f"cuda:{card}") for card in range(1, visible_cards)]
-        if all(worker.status.state != "starting" for worker in self.workers):
-            waiting, self._waiting = self._waiting or [], None
-            for callback in waiting:
-                callback()
-
-    def open_context(self, action: events.OpenContext) -> None:
-        context = self.contexts[action.context] = self.workers[action.worker].take_context()
-        context.id, context.user = action.context, action.user
-
-    def close_context(self, action: events.CloseContext) -> None:
-        if context := self.contexts.get(action.context):
-            context.worker.send(messages.StopContext(context.token))

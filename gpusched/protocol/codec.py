@@ -8,7 +8,7 @@ import msgspec
 
 from gpusched.errors import ProtocolError
 
-MAX_MESSAGE_BYTES = 256 << 20
+MAX_MESSAGE_BYTES = 192 << 20
 _BINARY = (bytes, bytearray)
 T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 48)]
@@ -34,6 +34,8 @@ class Decoder(Generic[T]):
         self._decoder = msgspec.msgpack.Decoder(expected)
 
     def decode(self, data: bytes) -> T:
+        if len(data) > MAX_MESSAGE_BYTES:
+            raise ProtocolError(f"A message is over {MAX_MESSAGE_BYTES >> 20} MiB, the limit.")
         try:
             message: T = self._decoder.decode(data)
         except (ValueError, msgspec.DecodeError, RecursionError) as error:

@@ -39,13 +39,13 @@ class DeviceStatus(Struct, frozen=True):
 
     name: str
     kind: Literal["cuda", "cpu"]
-    state: Literal["starting", "ready", "failed"]
+    state: Literal["starting", "ready", "quarantined", "failed"]
     memory: int  # bytes that jobs may use
     pid: int  # of its worker
     uuid: str
     target: str
     limits: Limits
-    problem: str = ""  # why it failed
+    problem: str = ""  # why it is not ready
 
 
 def threads_by_registers(info: KernelInfo, limits: Limits) -> int:

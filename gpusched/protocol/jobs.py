@@ -10,16 +10,19 @@ from gpusched.protocol.devices import Dim3
 from gpusched.protocol.splits import Shard, Split
 
 # A place is a segment's id and an offset into it, in one integer. No place is 0.
+Place = Annotated[int, Meta(ge=0)]
 OFFSET_BITS = 40
 ALIGNMENT = 256  # of every array on a device
 SMALL_BYTES = 64 << 10  # neighbouring arrays up to this size share one copy
 
 # One array of a job: where its pointer goes in the parameter block, its size in bytes, the place
-# to upload it from (0: it starts as zeros) and the place to download it to (0: it is only read).
-ARRAY = struct.Struct("<4Q")
+# to upload it from (0: it starts as zeros), the place to download it to (0: it is only read), the
+# bytes of guard after it, and whether it has the room for that and its alignment on the host too.
+ARRAY = struct.Struct("<4QI?3x")
+MAX_GUARD_BYTES = 256 << 10
 # An array that the client is still staging: its index among the job's, the place of the count of
 # staged bytes, and how many of those lie before it.
-Arriving = tuple[Count, Count, Count]
+Arriving = tuple[Count, Place, Count]
 ABANDONED = -1  # in a count of staged bytes: the client gave up
 
 READ, WRITE = 1, 2  # an access is either or both
@@ -33,15 +36,20 @@ TRANSFER = 0
 ALL_LAUNCHED = 0xFFFF_FFFF
 
 MAX_STDOUT = 16 << 20  # of one job
+MAX_BATCH_JOBS = 128  # in one run
 
 
 def aligned(size: int) -> int:
     return (size + ALIGNMENT - 1) & -ALIGNMENT or ALIGNMENT
 
 
+def array_row(at: int, size: int, source: int, target: int, guard: int = 0) -> bytes:
+    return ARRAY.pack(at, size, source, target, guard, False)
+
+
 class Texture(Struct, frozen=True, array_like=True):
     at: Count
-    source: Count
+    source: Place
     extent: tuple[Count, Count, Count]  # x, y, z; 0 for an axis that it lacks
     element: Literal["u1", "u2", "u4", "i1", "i2", "i4", "f2", "f4"]
     channels: Literal[1, 2, 4]
@@ -102,6 +110,8 @@ class Launch(Struct, frozen=True, array_like=True):
     cooperative: bool = False
     fixed: Fixed | None = None
     name: str = ""
+    timeout: Annotated[float, Meta(ge=0)] = 0.0  # none
+    debug: bool = False
 
 
 class Home(Struct, frozen=True, array_like=True):
@@ -113,6 +123,7 @@ class Home(Struct, frozen=True, array_like=True):
     offset: int
     size: int
     start: int = 0  # of those bytes, within the array
+    guard: int = 0  # bytes after them, where they end the array
 
 
 class Measured(Struct, frozen=True, array_like=True):

@@ -1,5 +1,6 @@
 """A kernel on its way from source to binary, and what the compiler reports about it."""
 
+from collections.abc import Iterator
 from enum import StrEnum
 from typing import Literal
 
@@ -58,6 +59,18 @@ class Type(Struct, frozen=True, omit_defaults=True):
     count: int = 0
     fields: "tuple[Field, ...]" = ()
 
+    def leaves(self, path: str, at: int) -> Iterator[tuple[str, int, "Type"]]:
+        """The pointers and the numbers in such a value, each with its name and its offset."""
+        element = self.element
+        if self.kind == Kind.ARRAY and element and element.kind not in (Kind.INT, Kind.UINT):
+            for index in range(self.count):
+                yield from element.leaves(f"{path}[{index}]", at + index * element.size)
+        elif self.fields:
+            for field in self.fields:
+                yield from field.type.leaves(f"{path}.{field.name}", at + field.offset)
+        else:
+            yield path, at, self
+
 
 class Field(Struct, frozen=True):
     """A struct's member, or a kernel's parameter at its place in the parameter block."""
@@ -115,6 +128,16 @@ class KernelInfo(Struct, frozen=True):
     def signature(self) -> str:
         parameters = (f"{field.type.name} {field.name}".strip() for field in self.parameters)
         return f"{self.name}({', '.join(parameters)})"
+
+    @property
+    def names(self) -> list[str]:
+        """A pack's parameters share one name, and some have none: those go by position."""
+        declared = [field.name for field in self.parameters]
+        return [n if n and declared.count(n) == 1 else str(i) for i, n in enumerate(declared)]
+
+    def leaves(self) -> list[tuple[str, int, Type]]:
+        fields = zip(self.names, self.parameters, strict=True)
+        return [leaf for name, field in fields for leaf in field.type.leaves(name, field.offset)]
 
     @property
     def parameter_bytes(self) -> int:

@@ -1,17 +1,19 @@
 """Every message. Each process accepts only its own union of them."""
 
+from enum import StrEnum
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
 from gpusched.protocol.codec import Count
 from gpusched.protocol.devices import DeviceInfo, DeviceStatus
-from gpusched.protocol.jobs import Home, Job, Launch, Measured
+from gpusched.protocol.jobs import MAX_GUARD_BYTES, OFFSET_BITS, Home, Job, Launch, Measured
 from gpusched.protocol.kernels import Binary, Inspection, KernelInfo, Source
 from gpusched.protocol.splits import SplitReport
 
 VERSION = 1
 Jobs = Annotated[list[Job], Meta(min_length=1)]
+KernelId = Annotated[int, Meta(gt=0)]  # random, since a user's clients share contexts
 
 
 class Message(Struct, tag=True, array_like=True):
@@ -33,6 +35,7 @@ class Problem(Struct, frozen=True, array_like=True):
 class Hello(Message):
     version: int
     token: bytes = b""  # a context's, from its worker
+    is_resuming: bool = False
 
 
 class Welcome(Message):
@@ -43,8 +46,9 @@ class Welcome(Message):
 
 
 class Share(Message):
-    """Comes with a memfd."""
+    """Comes with a memfd. The client picks its number, so that jobs outlive a daemon."""
 
+    segment: Annotated[int, Meta(gt=0, lt=1 << 64 - OFFSET_BITS)]
     size: Count
 
 
@@ -93,8 +97,15 @@ class Devices(Message):
     devices: list[DeviceStatus]
 
 
+class Resume(Message):
+    """After a restart: this many messages define things again, and others wait for them."""
+
+    definitions: Count
+
+
 class Compile(Message):
     request: int
+    kernel: KernelId
     source: Source
 
 
@@ -126,6 +137,8 @@ class CreateArray(Message):
 
     array: Count
     size: Count
+    guard: Annotated[int, Meta(ge=0, le=MAX_GUARD_BYTES)] = 0
+    is_lost: bool = False  # with an earlier daemon
 
 
 class ReleaseArray(Message):
@@ -134,6 +147,7 @@ class ReleaseArray(Message):
 
 class DefinePlan(Message):
     request: int
+    kernel: KernelId
     launches: list[Launch]
     steps: list[Job]
 
@@ -152,6 +166,7 @@ class FailureSeen(Message):
 class Cancel(Message):
     request: int
     jobs: list[int]
+    stops_running: bool = True
 
 
 class Acknowledged(Message):
@@ -186,7 +201,7 @@ class Progressed(Message):
 
 Release = ReleaseKernel | ReleaseFixed | ReleaseArray
 ForScheduler = Submit | Cancel | CreateArray | DefinePlan | FailureSeen | Release
-FromClient = ForScheduler | ListDevices | Compile | Inspect
+FromClient = ForScheduler | ListDevices | Resume | Compile | Inspect
 Answer = Devices | Compiled | Inspected | Planned | Acknowledged | Refused
 ToClient = Finished | Failed | Progressed | Answer
 
@@ -198,19 +213,54 @@ class Ready(Message):
     device: DeviceInfo | None = None  # from a context
 
 
+class Ping(Message):
+    """A worker sends it back."""
+
+
+class Watch(Message):
+    """For errors of the card itself."""
+
+    uuid: str
+
+
+class CardFailed(Message):
+    reason: str
+
+
 class StartContext(Message):
     token: bytes
+    debug: bool = False
 
 
 class StopContext(Message):
     token: bytes
 
 
+class StopRun(Message):
+    """End the context once a kernel of this run has run for that long."""
+
+    token: bytes
+    run: int
+    seconds: float
+
+
+class Cause(StrEnum):
+    """Why a context ended."""
+
+    KERNEL = "kernel"
+    STOPPED = "stopped"  # by a timeout or a cancel
+    CROWDED = "crowded"  # it could not start, for want of the card's memory
+    CARD = "card"
+    CARD_MEMORY = "card memory"  # so that resident arrays there cannot be trusted
+    UNKNOWN = "unknown"
+
+
 class ContextExited(Message):
     token: bytes
-    faulted: bool  # a kernel did it
+    cause: Cause
     reason: str
     progress: dict[int, int]  # of its latest runs
+    overdue: tuple[int, int] | None = None  # the run that passed its timeout, and its progress
 
 
 class Load(Message):
@@ -248,6 +298,7 @@ class Ran(Message):
     measured: Measured | None
     problem: Problem | None = None
     had_effects: bool = False  # before the problem, on resident arrays
+    overruns: dict[int, Problem] = {}  # by the job's index in the run
 
 
 class Build(Message):
@@ -260,8 +311,8 @@ class Built(Message):
     errors: dict[str, str]
 
 
-FromWorker = Ready | ContextExited
-ToWorker = StartContext | StopContext
+FromWorker = Ready | Ping | ContextExited | CardFailed
+ToWorker = Ping | Watch | StartContext | StopContext | StopRun
 FromContext = Ready | Ran
 ToContext = Run | Move | Load | LoadPlan | ReleaseKernel | ReleaseFixed | Unshare
 FromCompiler = Ready | Built | Inspected | Refused

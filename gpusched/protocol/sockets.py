@@ -24,7 +24,7 @@ def _context(pid: int) -> zmq.Context[Socket]:
 def open_socket(kind: int) -> Socket:
     socket = _context(os.getpid()).socket(kind)
     socket.linger = 0
-    socket.maxmsgsize = MAX_MESSAGE_BYTES
+    socket.maxmsgsize = MAX_MESSAGE_BYTES * 4 // 3  # past this, ZeroMQ hangs up without a word
     return socket
 
 

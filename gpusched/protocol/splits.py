@@ -62,6 +62,7 @@ class Window(Struct, frozen=True, array_like=True):
     own: tuple[Count, Count]  # those that it gives back
     resident: int = 0  # the array's id; or else they are the job's next ARRAY
     is_trial: bool = False  # it works on a copy of the resident bytes, and drops that
+    is_written: bool = False
 
 
 class Shard(Struct, frozen=True, array_like=True):

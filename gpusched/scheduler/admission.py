@@ -11,10 +11,12 @@ from gpusched.scheduler.events import ToClient
 from gpusched.scheduler.placement import may_ever_run
 from gpusched.scheduler.state import QUEUED, Array, Client, Kernel, Slices, State, Stretches, Task
 
+MAX_KERNELS, MAX_ARRAYS = 20_000, 1_000_000  # of one client, with its plans
+
 
 def add_kernel(client: Client, number: int, binaries: dict[str, Binary]) -> None:
     infos = [binary.info for binary in binaries.values()]
-    client.kernels[number] = Kernel(
+    client.kernels[number] = client.kernels.get(number) or Kernel(
         infos[0].name,
         {target: [messages.Load(number, binary)] for target, binary in binaries.items()},
         runs_alone=any(
@@ -26,15 +28,19 @@ def add_kernel(client: Client, number: int, binaries: dict[str, Binary]) -> None
 def add_plan(state: State, client: Client, plan: messages.DefinePlan) -> messages.Answer:
     parts = [client.kernels.get(number) for number in {launch.kernel for launch in plan.launches}]
     loads = [part.loads for part in parts if part and part.loads and not part.plan]
-    if len(loads) < len(parts):
+    if len(loads) < len(parts) or plan.kernel in client.kernels:
         error = ProtocolError("A plan's kernel was not compiled through this client.")
         return messages.Refused(plan.request, Problem.of(error))
-    number = next(state.ids)
+    if len(client.kernels) > MAX_KERNELS:
+        refusal = Denied(f"A client may hold {MAX_KERNELS:,} kernels and plans.")
+        return messages.Refused(plan.request, Problem.of(refusal))
+    number = plan.kernel
     own = messages.LoadPlan(number, plan.launches, plan.steps)
-    targets = {worker.target for worker in state.workers.values()}.intersection(*loads)
+    targets = set(state.targets).intersection(*loads)
     by_target = {t: [*(load for part in loads for load in part[t]), own] for t in targets}
-    has_splits = any(step.extras and step.extras.split for step in plan.steps)
-    client.kernels[number] = Kernel("The plan", by_target, True, own, has_splits)
+    is_stepwise = any(step.extras and step.extras.split for step in plan.steps)
+    is_stepwise |= any(launch.timeout for launch in plan.launches)
+    client.kernels[number] = Kernel("The plan", by_target, True, own, is_stepwise)
     return messages.Planned(plan.request, number)
 
 
@@ -71,7 +77,7 @@ def admit(state: State, client: Client, submit: messages.Submit) -> None:
                 order.link_stretch(task, stretches, start, end, access)
             if kernel.plan:
                 task.slices = Slices(job.extras.repeat)
-            task.is_split = kernel.has_splits or job.extras.split is not None
+            task.is_split = kernel.is_stepwise or job.extras.split is not None
 
         if task.failure:
             endings.pass_on(state, client, task, task.failure)

@@ -1,21 +1,37 @@
 """Contexts: opened for a user's first job on a worker, and closed when they serve nobody."""
 
+from gpusched.protocol.jobs import Launch
 from gpusched.protocol.messages import ReleaseFixed
 from gpusched.scheduler.events import CloseContext, OpenContext, ToContext
 from gpusched.scheduler.state import Client, Context, State, Worker
 
+_FREE_OFFENCES, _LONGEST_WAIT, _FORGIVEN_SECONDS = 3, 30.0, 120.0
 
-def context_for(state: State, worker: Worker, user: int, heap: int) -> Context:
-    if context := worker.contexts.get((user, heap)):
+
+def context_for(state: State, worker: Worker, user: int, launch: Launch) -> Context:
+    if context := worker.context_for(user, launch):
         return context
     for other in worker.contexts.values():
-        if other.user == user and heap and other.heap and not (other.runs or other.moves):
+        if other.user == user and launch.heap and other.heap and not (other.runs or other.moves):
             close(state, other)
-    context = Context(next(state.ids), worker, user, heap)
-    worker.contexts[user, heap] = state.contexts[context.id] = context
-    worker.used += heap
-    state.actions.append(OpenContext(context.id, worker.id, user))
+    context = Context(next(state.ids), worker, user, launch.heap, launch.debug)
+    worker.contexts[user, launch.heap, launch.debug] = state.contexts[context.id] = context
+    worker.used += launch.heap
+    state.actions.append(OpenContext(context.id, worker.id, user, launch.debug))
     return context
+
+
+def note_offence(state: State, user: int) -> None:
+    count, latest = state.offences.get(user, (0, state.now))
+    state.offences[user] = count * (state.now < latest + _FORGIVEN_SECONDS) + 1, state.now
+
+
+def must_wait_for_one(state: State, user: int) -> bool:
+    """Starting a context stalls a card, so a user who keeps ruining them waits, if shared."""
+    count, latest = state.offences.get(user, (0, 0.0))
+    if count <= _FREE_OFFENCES or all(client.user == user for client in state.clients.values()):
+        return False
+    return state.now < latest + min(2.0 ** min(count - _FREE_OFFENCES - 1, 10), _LONGEST_WAIT)
 
 
 def close(state: State, context: Context) -> None:

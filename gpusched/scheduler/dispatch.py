@@ -50,16 +50,28 @@ def _serve(state: State, client: Client, queue: deque[Task], reserved: set[Worke
         return False  # the user's contexts must empty for the suspects
     workers = placement.choose(state, client, queue, reserved)
     for worker in workers[: 1 if task.arrays else None]:
+        if state.offences and _is_held_back(state, client, task, worker):
+            continue
         if _make_room(state, client, task, worker):
-            context = contexts.context_for(state, worker, client.user, task.launch.heap)
+            context = contexts.context_for(state, worker, client.user, task.launch)
             if task.arrays:
                 moves.fetch(state, client, task, context)
             if task.stage is QUEUED and moves.is_at_hand(task, context):
                 start_run(state, client, queue, context)
         if task.stage is not QUEUED:
             return True
-    reserved.update(workers[:1])
+    if workers and not _is_held_back(state, client, task, workers[0]):
+        reserved.add(workers[0])
     return False
+
+
+def _is_held_back(state: State, client: Client, task: Task, worker: Worker) -> bool:
+    if worker.context_for(client.user, task.launch) or not contexts.must_wait_for_one(
+        state, client.user
+    ):
+        return False
+    state.holding = True
+    return True
 
 
 def _serve_followers(
@@ -87,7 +99,7 @@ def _serve_followers(
 
 def _shortfall(client: Client, task: Task, worker: Worker) -> int:
     launch = task.launch
-    context = worker.contexts.get((client.user, launch.heap))
+    context = worker.context_for(client.user, launch)
     needed = task.job.memory + (0 if context else launch.heap)
     if launch.fixed and not (context and launch.fixed.id in context.fixed):
         needed += launch.fixed.memory
@@ -100,7 +112,7 @@ def _make_room(state: State, client: Client, task: Task, worker: Worker) -> bool
     if _shortfall(client, task, worker) <= 0:
         return True
     launch = task.launch
-    context = worker.contexts.get((client.user, launch.heap))
+    context = worker.context_for(client.user, launch)
     contexts.make_room(state, worker, context, launch.fixed.id if launch.fixed else None)
     moves.evict(state, worker, _shortfall(client, task, worker) - worker.passing, client, task)
     return task.stage is QUEUED and _shortfall(client, task, worker) <= 0

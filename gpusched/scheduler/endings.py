@@ -2,13 +2,15 @@
 
 from concurrent.futures import CancelledError
 
+from msgspec.structs import replace
+
 from gpusched.errors import DataLost
 from gpusched.protocol.jobs import TRANSFER, WRITE, Measured
 from gpusched.protocol.messages import Failed, Finished, Problem
 from gpusched.protocol.splits import SplitReport
 from gpusched.ranges import Ranges
 from gpusched.scheduler import order, storage
-from gpusched.scheduler.events import ToClient
+from gpusched.scheduler.events import StopRun, ToClient
 from gpusched.scheduler.state import (
     BLOCKED,
     QUEUED,
@@ -20,9 +22,12 @@ from gpusched.scheduler.state import (
     Run,
     State,
     Task,
+    Worker,
 )
 
 _CANCELLED = Problem.of(CancelledError("The job was cancelled."))
+_GRACE_SECONDS = 0.05
+_PLAN_GRACE_SECONDS = 1.0  # it stops between repeats if it can, which costs no data
 
 
 def title(task: Task) -> str:
@@ -59,9 +64,12 @@ def note_writes(state: State, task: Task, run: Run) -> None:
         if access & WRITE and task.reaches:
             own = task.reaches[array].own if array in task.reaches else array.whole
             array.zeros.remove(*own)
-            storage.claim(state, run.copies[array.id], own, keeps_host_room=True)
+            storage.claim(state, copy := run.copies[array.id], own, keeps_host_room=True)
+            if copy.is_dropped:
+                storage.note_if_gone(array)
         elif access & WRITE and array.zeros:
             array.zeros = Ranges()
+            storage.note_if_gone(array)
 
 
 def _let_go(state: State, client: Client, task: Task) -> None:
@@ -82,16 +90,34 @@ def spoil(task: Task, cause: str) -> None:
             array.lost = Problem.of(error)
 
 
-def cancel(state: State, client: Client, jobs: list[int]) -> None:
-    """A job that has gone to a device runs on. A plan stops after the repeats under way."""
-    for task in map(client.tasks.get, jobs):
-        if task and (task.stage is not RUNNING or task.slices or task.is_split):
+def cancel(state: State, client: Client, jobs: list[int], stops_running: bool = True) -> None:
+    """Only ending its context stops a kernel, so one that is about to finish may do so."""
+    stopped: set[Run] = set()
+    for task in filter(None, map(client.tasks.get, jobs)):
+        if task.stage is not RUNNING or stops_running:
             fail_when_stopped(state, client, task, _CANCELLED)
+        if (run := task.run) and stops_running and run not in stopped:
+            stopped.add(run)
+            seconds = _PLAN_GRACE_SECONDS + 3 * run.seconds if task.slices else _GRACE_SECONDS
+            if task.launch.kernel != TRANSFER:
+                state.actions.append(StopRun(run.context.id, run.id, seconds))
+        elif (crew := client.crews.get(task)) and task.slices:
+            for run in filter(None, (step.run for step in crew.tasks.values())):
+                seconds = _PLAN_GRACE_SECONDS + 3 * run.seconds
+                state.actions.append(StopRun(run.context.id, run.id, seconds))
+
+
+def send_elsewhere(client: Client, task: Task, worker: Worker) -> None:
+    task.avoids, task.accusation = worker, ""
+    if isinstance(client, Crew):
+        task.launch = replace(task.launch, devices=client.task.launch.devices)
 
 
 def fail_when_stopped(state: State, client: Client, task: Task, problem: Problem) -> None:
     """At once, or for a running job, if it comes back unfinished."""
-    if task.job.id in client.tasks:
+    if task.job.id in client.tasks and not (
+        problem is _CANCELLED and task.failure and task.stage is RUNNING
+    ):
         task.failure = Failure(problem, task.job.id, is_seen=problem is _CANCELLED)
         client.failures[task.job.id] = task.failure
         if task.stage is not RUNNING:
@@ -111,9 +137,8 @@ def pass_on(state: State, client: Client, first: Task, failure: Failure) -> None
     first.failure, reached = failure, [first]
     for task in reached:
         for later, needs in task.later or ():
-            if needs and (
-                later.failure is None or (later.stage is SKIPPED and later.failure is not failure)
-            ):
+            is_open = later.failure is None or later.stage in (SKIPPED, RUNNING)
+            if needs and is_open and later.failure is not failure:
                 later.failure = failure
                 if later.stage is not RUNNING:  # that one will come back from its context
                     reached.append(later)
@@ -145,9 +170,7 @@ def run_again(state: State, client: Client, tasks: list[Task]) -> None:
     for task in tasks:
         order.on_stopped(task)
     for task in tasks:
-        if task.stage is BLOCKED and not client.present:
-            cancel(state, client, [task.job.id])
-        elif task.stage is BLOCKED and task.failure:
+        if task.stage is BLOCKED and task.failure:
             pass_on(state, client, task, task.failure)
     for task in reversed(tasks):
         if task.stage is BLOCKED and not task.blockers:

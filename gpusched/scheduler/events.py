@@ -20,6 +20,13 @@ class WorkerLost(Struct):
     returning: bool  # jobs may wait for it
 
 
+class WorkerQuarantined(Struct):
+    """It gets no jobs until it is ready again."""
+
+    worker: int
+    is_memory_bad: bool
+
+
 class ClientJoined(Struct):
     client: int
     user: int
@@ -47,13 +54,14 @@ class RunEnded(Struct):
 
 class ContextLost(Struct):
     context: int
-    faulted: bool
+    cause: messages.Cause
     reason: str
     progress: dict[int, int] | None = None  # by run, where it is known
+    overdue: tuple[int, int] | None = None
 
 
 class Tick(Struct):
-    """Time has passed while a job was held back for a faster device."""
+    """Time has passed while a job was held back."""
 
 
 class ToClient(Struct):
@@ -70,6 +78,22 @@ class OpenContext(Struct):
     context: int
     worker: int
     user: int
+    debug: bool
+
+
+class StopRun(Struct):
+    """Close the context if a kernel of this run goes on for that long."""
+
+    context: int
+    run: int
+    seconds: float
+
+
+class Accuse(Struct):
+    """Answered by WorkerQuarantined."""
+
+    worker: int
+    reason: str
 
 
 class CloseContext(Struct):
@@ -92,6 +116,7 @@ class CloseSlab(Struct):
 Event = (
     WorkerReady
     | WorkerLost
+    | WorkerQuarantined
     | ClientJoined
     | ClientLeft
     | KernelBuilt
@@ -100,4 +125,4 @@ Event = (
     | ContextLost
     | Tick
 )
-Action = ToClient | ToContext | OpenContext | CloseContext | OpenSlab | CloseSlab
+Action = ToClient | ToContext | OpenContext | CloseContext | StopRun | Accuse | OpenSlab | CloseSlab

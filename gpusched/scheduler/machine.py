@@ -1,12 +1,17 @@
 """The scheduler's one entry point: an event in, actions out."""
 
+from gpusched.errors import DataLost, Denied
 from gpusched.protocol import messages
 from gpusched.protocol.jobs import TRANSFER
-from gpusched.protocol.messages import Problem
+from gpusched.protocol.messages import Cause, Problem
 from gpusched.scheduler import admission, blame, contexts, endings, events, results, storage
 from gpusched.scheduler.dispatch import dispatch
 from gpusched.scheduler.splitting import crews
-from gpusched.scheduler.state import RUNNING, Client, Kernel, State, Worker
+from gpusched.scheduler.state import RUNNING, Client, Crew, Kernel, State, Worker
+
+_RESTARTED = Problem.of(
+    DataLost("A resident array was lost when the daemon restarted. Fill it again with .set().")
+)
 
 
 def step(state: State, event: events.Event, now: float) -> list[events.Action]:
@@ -31,6 +36,8 @@ def step(state: State, event: events.Event, now: float) -> list[events.Action]:
             _on_worker_ready(state, event)
         case events.WorkerLost() if worker := state.workers.get(event.worker):
             _on_worker_lost(state, worker, event.returning)
+        case events.WorkerQuarantined() if worker := state.workers.get(event.worker):
+            _take_down(state, worker, event.is_memory_bad)
     dispatch(state)
     while state.stirred:
         crews.advance(state)
@@ -43,17 +50,22 @@ def _on_message(state: State, client: Client, message: messages.ForScheduler) ->
     match message:
         case messages.Submit():
             admission.admit(state, client, message)
+        case messages.CreateArray() if len(client.arrays) >= admission.MAX_ARRAYS:
+            error = Denied(f"A client may hold {admission.MAX_ARRAYS:,} resident arrays.")
+            state.actions.append(events.ToClient(client.id, messages.Refused(0, Problem.of(error))))
         case messages.CreateArray() if message.array not in client.arrays:
-            client.arrays[message.array] = storage.new_array(client, message.array, message.size)
+            array = storage.new_array(client, message.array, message.size, message.guard)
+            array.lost = _RESTARTED if message.is_lost else None
+            client.arrays[array.id] = array
         case messages.ReleaseArray():
             client.stretches.pop(message.array, None)
-            if array := client.arrays.pop(message.array, None):
-                storage.let_go(state, array)
+            if released := client.arrays.pop(message.array, None):
+                storage.let_go(state, released)
         case messages.DefinePlan():
             answer = admission.add_plan(state, client, message)
             state.actions.append(events.ToClient(client.id, answer))
         case messages.Cancel():
-            endings.cancel(state, client, message.jobs)
+            endings.cancel(state, client, message.jobs, message.stops_running)
             state.actions.append(events.ToClient(client.id, messages.Acknowledged(message.request)))
         case messages.FailureSeen() if failure := client.failures.get(message.cause):
             failure.is_seen = True
@@ -97,25 +109,39 @@ def _on_worker_ready(state: State, event: events.WorkerReady) -> None:
     new = Worker(event.memory, id=event.worker, target=event.target, uuid=event.uuid)
     new.peers, new.threads = {*event.peers}, event.threads
     worker = state.workers.setdefault(event.worker, new)
-    worker.up = True
+    worker.up, worker.losses = True, 0
+    state.targets.add(event.target)
     state.review(worker)
+
+
+def _all_crews(state: State) -> list[Crew]:
+    return [crew for client in state.clients.values() for crew in client.crews.values()]
+
+
+def _take_down(state: State, worker: Worker, loses_memory: bool) -> None:
+    worker.up = False
+    state.review(worker)
+    for crew in _all_crews(state):
+        for task in crew.tasks.values():
+            if task.launch.devices == (worker.id,):
+                endings.send_elsewhere(crew, task, worker)
+    if loses_memory:
+        for context in worker.contexts.values():
+            contexts.close(state, context)
+        for copy in list(worker.copies):
+            storage.drop(state, copy)
+            storage.note_if_gone(copy.array)
 
 
 def _on_worker_lost(state: State, worker: Worker, is_returning: bool) -> None:
     worker.up = False
     for context in list(worker.contexts.values()):
-        blame.on_lost(state, events.ContextLost(context.id, False, "its worker died."))
-    state.review(worker)
-    all_crews = [crew for client in state.clients.values() for crew in client.crews.values()]
-    for crew in all_crews:
-        crews.unpin(crew, worker.id)
+        blame.on_lost(state, events.ContextLost(context.id, Cause.UNKNOWN, "its worker died."))
+    _take_down(state, worker, loses_memory=not is_returning)
     if is_returning:
         return
     del state.workers[worker.id]
-    for copy in list(worker.copies):
-        storage.drop(state, copy)
-        storage.note_if_gone(copy.array)
-    for client in (*state.clients.values(), *all_crews):
+    for client in (*state.clients.values(), *_all_crews(state)):
         for task in list(client.tasks.values()):
             if task.stage is not RUNNING and (error := admission.why_unplaceable(state, task)):
                 endings.fail(state, client, task, Problem.of(error))

@@ -1,8 +1,8 @@
 """Brings resident bytes to the worker that needs them, and spills others to make room."""
 
-from gpusched.errors import OutOfMemory
+from gpusched.errors import Crowded, OutOfMemory
 from gpusched.protocol import messages
-from gpusched.protocol.jobs import Home
+from gpusched.protocol.jobs import TRANSFER, Home, Launch
 from gpusched.protocol.messages import Problem
 from gpusched.ranges import Range
 from gpusched.scheduler import contexts, endings, storage
@@ -127,7 +127,7 @@ def _spill(
             if not spare.users and not storage.only_in(spare):
                 storage.drop(state, spare)
     if host.used + charge <= host.memory:
-        context = contexts.context_for(state, worker, array.client.user, 0)
+        context = contexts.context_for(state, worker, array.client.user, Launch(TRANSFER))
         if not context.closing:
             target = target or storage.allocate(state, array, host, wanted)
             for gap in target.valid.lacking(*wanted):
@@ -190,12 +190,24 @@ def settle(state: State, move: Move, has_arrived: bool) -> None:
             storage.drop(state, source)
 
 
+def on_crowded(state: State, client: Client, tasks: list[Task], context: Context) -> None:
+    """The card has less free than the ledger says. Give up what is idle, and prefer another."""
+    worker = context.worker
+    for task in tasks:
+        endings.send_elsewhere(client, task, worker)
+    if (first := tasks[0]).stage is QUEUED:
+        contexts.make_room(state, worker, context, None)
+        evict(state, worker, first.memory, client, first)
+
+
 def on_ended(state: State, move: Move, problem: Problem | None) -> None:
     settle(state, move, has_arrived=problem is None)
     if problem is None:
         return
     source, worker = move.source.store if move.source else None, move.context.worker
-    if isinstance(source, Worker) and source is not worker and source.uuid in worker.peers:
+    if problem.kind == Crowded.__name__:
+        on_crowded(state, move.client, [move.task], move.context)
+    elif isinstance(source, Worker) and source is not worker and source.uuid in worker.peers:
         worker.peers.discard(source.uuid)  # from now on, through the host
     else:
         endings.fail_when_stopped(state, move.client, move.task, problem)

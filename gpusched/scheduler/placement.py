@@ -49,8 +49,9 @@ def choose(state: State, client: Client, queue: deque[Task], reserved: set[Worke
     """The workers that should take the queue's first job now, by when they would finish it."""
     task, speeds = queue[0], queue[0].speeds
     if isinstance(client, Crew) and len(devices := task.launch.devices or ()) == 1:
-        worker = state.workers[devices[0]]  # its crew has chosen
-        context = worker.contexts.get((client.user, task.launch.heap))
+        if not (worker := state.workers.get(devices[0])):  # its crew has chosen
+            return []
+        context = worker.context_for(client.user, task.launch)
         is_free = worker in state.open and (context is None or is_free_for(context, task))
         return [worker] if is_free and worker not in reserved else []
     able, holders = list[Worker](), list[Worker]()
@@ -64,6 +65,9 @@ def choose(state: State, client: Client, queue: deque[Task], reserved: set[Worke
         holders += [s for s in stores if isinstance(s, Worker) and suits(task, s)]
     if holders:
         able = [w for w in dict.fromkeys(able + holders) if w in state.open and w not in reserved]
+    if (avoided := task.avoids) and has_other_card(state, task, avoided):
+        able = [w for w in state.open if w not in reserved and suits(task, w)]
+        return [w for w in able if not w.is_card_of(avoided) and _accepts(state, client, task, w)]
     candidates = [worker for worker in able if _accepts(state, client, task, worker)]
     if task.replaces_array:  # spread new arrays, so that independent chains start apart
         return sorted(candidates, key=lambda w: (w not in holders, w.used / max(w.memory, 1)))
@@ -92,6 +96,10 @@ def suits(task: Task, worker: Worker) -> bool:
     return worker.up and task.memory <= worker.memory and may_ever_run(task, worker)
 
 
+def has_other_card(state: State, task: Task, worker: Worker) -> bool:
+    return any(suits(task, w) and not w.is_card_of(worker) for w in state.workers.values())
+
+
 def _seconds_to_finish(state: State, task: Task, worker: Worker) -> float:
     # Work that is overdue may well take as long again.
     seconds = max(abs(worker.due - state.now), _BUSY_SECONDS) if worker.runs else 0.0
@@ -101,7 +109,7 @@ def _seconds_to_finish(state: State, task: Task, worker: Worker) -> float:
 
 
 def _accepts(state: State, client: Client, task: Task, worker: Worker) -> bool:
-    context = worker.contexts.get((client.user, task.launch.heap))
+    context = worker.context_for(client.user, task.launch)
     if context is None or not is_free_for(context, task):
         return context is None
     # A long job waits here, where it can still go to whichever worker comes free first.

@@ -1,24 +1,34 @@
 """Takes back what a context reports of a run."""
 
+from msgspec.structs import replace
+
+from gpusched.errors import Crowded
 from gpusched.protocol.jobs import MAX_STDOUT, Measured
 from gpusched.protocol.messages import Problem, Progressed, Ran
 from gpusched.scheduler import contexts, endings, moves, order, storage
 from gpusched.scheduler.costs import Speeds
-from gpusched.scheduler.events import ToClient
+from gpusched.scheduler.events import Accuse, ToClient
 from gpusched.scheduler.state import Context, Run, Slices, State
 
 
 def on_ran(state: State, context: Context, ran: Ran) -> None:
+    if not ran.measured:
+        context.doubted = next(state.ids)
     if move := context.moves.pop(ran.run, None):
         moves.on_ended(state, move, ran.problem)
     elif run := context.runs.pop(ran.run, None):
         settle(state, run)
-        if ran.measured:
+        if ran.measured and (ran.overruns or any(task.failure for task in run.tasks)):
+            _on_mixed(state, run, ran.measured, ran.overruns)
+        elif ran.measured:
             _on_success(state, run, ran.measured)
+        elif ran.problem and ran.problem.kind == Crowded.__name__ and not ran.had_effects:
+            _put_back(state, run)
+            moves.on_crowded(state, run.client, run.tasks, context)
         elif ran.problem:
             _on_problem(state, run, ran.problem, ran.had_effects)
         else:
-            endings.run_again(state, run.client, run.tasks)
+            _put_back(state, run)
         contexts.close_if_abandoned(state, context)
 
 
@@ -36,6 +46,11 @@ def settle(state: State, run: Run) -> None:
 
 def _on_success(state: State, run: Run, measured: Measured) -> None:
     worker, position = run.context.worker.id, 0
+    run.context.worker.losses = 0
+    if (first := run.tasks[0]).accusation and first.avoids:
+        if first.avoids.up and not first.avoids.is_card_of(run.context.worker):
+            state.actions.append(Accuse(first.avoids.id, first.accusation))
+        first.avoids, first.accusation = None, ""
     samples: dict[Speeds, list[float]] = {}
     for count, seconds in measured.kernels:
         samples.setdefault(run.tasks[position].speeds, []).append(seconds)
@@ -47,6 +62,39 @@ def _on_success(state: State, run: Run, measured: Measured) -> None:
         _on_slice(state, run, slices, measured)
     else:
         endings.finish(state, run.client, run.tasks, worker, measured)
+
+
+def _put_back(state: State, run: Run) -> None:
+    for task in run.tasks:
+        if task.failure and task.replaces_array:  # its old contents have gone already
+            endings.spoil(task, task.failure.problem.message)
+    endings.run_again(state, run.client, run.tasks)
+
+
+def _on_mixed(state: State, run: Run, measured: Measured, overruns: dict[int, Problem]) -> None:
+    """It ran to its end, but some job wrote past an array, or followed one that did."""
+    tasks, client = run.tasks, run.client
+    if not overruns and all(not t.failure or t.failure.job == t.job.id for t in tasks):
+        return _on_success(state, run, measured)  # a cancel came too late
+    is_pure = not any(
+        task.arrays or (task.job.extras and task.job.extras.stretches) for task in tasks
+    )
+    if overruns and len(tasks) > 1 and is_pure:  # a long overrun may have reached its neighbours
+        return _on_problem(state, run, next(iter(overruns.values())), had_effects=False)
+    seconds = (each for count, each in measured.kernels for _ in range(count))
+    for index, (task, own) in enumerate(zip(tasks, seconds, strict=False)):
+        followed = task.failure if task.failure and task.failure.job != task.job.id else None
+        if problem := followed.problem if followed else overruns.get(index):
+            endings.spoil(task, problem.message)
+            order.on_stopped(task)
+            if followed:
+                endings.pass_on(state, client, task, followed)
+            else:
+                endings.fail(state, client, task, problem)
+        else:
+            alone = replace(measured, kernels=[(1, own)])
+            endings.finish(state, client, [task], run.context.worker.id, alone)
+    return None
 
 
 def _on_slice(state: State, run: Run, slices: Slices, measured: Measured) -> None:
@@ -65,7 +113,7 @@ def _on_slice(state: State, run: Run, slices: Slices, measured: Measured) -> Non
         endings.run_again(state, client, [task])
     else:  # behind the client's other jobs
         order.on_stopped(task)
-        task.suspect, task.is_split = False, task.kernel.has_splits
+        task.suspect, task.is_split = False, task.kernel.is_stepwise
         state.enqueue(client, task)
 
 

@@ -3,7 +3,7 @@
 from collections import deque
 
 from gpusched.protocol import messages
-from gpusched.protocol.jobs import WRITE
+from gpusched.protocol.jobs import MAX_BATCH_JOBS, WRITE, Launch
 from gpusched.scheduler import moves, order, storage
 from gpusched.scheduler.events import ToContext
 from gpusched.scheduler.placement import UNTIMED_SECONDS, may_ever_run
@@ -11,7 +11,7 @@ from gpusched.scheduler.state import BLOCKED, QUEUED, RUNNING, Client, Context, 
 
 # Tiny jobs that are waiting anyway share a run, with its message, its copies and its events.
 _TINY_SECONDS = 100e-6
-_BATCH_SECONDS, _BATCH_JOBS, _BATCH_BYTES = 0.002, 128, 8 << 20
+_BATCH_SECONDS, _BATCH_BYTES = 0.002, 8 << 20
 _SLICE_SECONDS = 0.02
 
 
@@ -19,10 +19,14 @@ def may_follow(task: Task, context: Context) -> bool:
     if task.stage is not BLOCKED or task.unstarted or task.suspect or context.closing:
         return False
     for earlier in task.earlier or ():
-        if earlier.run and earlier.run.context is not context:
+        if (run := earlier.run) and (run.context is not context or run.id <= context.doubted):
             return False
-    suits = task.launch.heap == context.heap and may_ever_run(task, context.worker)
+    suits = _suits(task.launch, context) and may_ever_run(task, context.worker)
     return suits and moves.is_at_hand(task, context)
+
+
+def _suits(launch: Launch, context: Context) -> bool:
+    return launch.heap == context.heap and launch.debug == context.debug
 
 
 def start_run(state: State, client: Client, queue: deque[Task], context: Context) -> None:
@@ -59,7 +63,7 @@ def start_run(state: State, client: Client, queue: deque[Task], context: Context
 
         if (
             not (is_batch and queue)
-            or len(run.tasks) >= _BATCH_JOBS
+            or len(run.tasks) >= MAX_BATCH_JOBS
             or run.seconds > _BATCH_SECONDS
         ):
             break
@@ -87,14 +91,19 @@ def start_run(state: State, client: Client, queue: deque[Task], context: Context
 
 def _may_join(task: Task, first: Task, context: Context, is_following: bool) -> bool:
     if (launch := task.launch) is not first.launch:
-        is_alike = launch.heap == context.heap and launch.fixed == first.launch.fixed
+        is_alike = (launch.fixed, launch.timeout) == (first.launch.fixed, first.launch.timeout)
+        is_alike = is_alike and _suits(launch, context)
         if not is_alike or task.kernel.runs_alone or not may_ever_run(task, context.worker):
             return False
     for array, _ in task.arrays:
         copy = storage.find(array, context.worker, array.whole)
         if copy is None or copy.arriving or array.lost or not copy.valid.covers(0, array.size):
             return False
-    return may_follow(task, context) if is_following else task.stage is QUEUED and not task.suspect
+    return (
+        may_follow(task, context)
+        if is_following
+        else task.stage is QUEUED and not (task.suspect or task.avoids)
+    )
 
 
 def _add_launch(state: State, context: Context, task: Task, message: messages.Run) -> int:

@@ -88,6 +88,9 @@ class Task(Struct, eq=False, gc=False):
     run: Run | None = None
     attempt: int = 1
     suspect: bool = False  # of a fault, so it runs alone
+    avoids: Worker | None = None  # where it has just failed, or found no memory
+    is_convicted: bool = False  # of a fault, unless it now passes on another card
+    accusation: str = ""  # against that worker, should the job pass on another
     failure: Failure | None = None
     slices: Slices | None = None
     is_split: bool = False  # a crew may run it, so no job can follow it onto a device
@@ -107,7 +110,7 @@ class Kernel:
     loads: dict[str, list[Load | LoadPlan]] | None  # what a context needs, by target; None: any
     runs_alone: bool  # its jobs share no run
     plan: LoadPlan | None = None
-    has_splits: bool = False  # among a plan's steps
+    is_stepwise: bool = False  # a plan with split or timed steps, which a graph cannot always hold
     costs: Costs = field(default_factory=Costs)
 
 
@@ -132,6 +135,7 @@ class Array:
     id: int
     client: Client
     size: int
+    guard: int  # bytes after it, which catch a write past its end
     whole: Range
     charge: int  # what a whole copy takes of its store
     zeros: Ranges  # never written, so that they need no copy
@@ -186,7 +190,14 @@ class Worker(Store):
     passing: int = 0  # bytes of `used` that the runs in flight will give back
     backlog: float = 0.0  # predicted seconds in flight
     due: float = 0.0  # when that work should end
-    contexts: dict[tuple[int, int], Context] = field(default_factory=dict)  # by user and heap
+    losses: int = 0  # of contexts, unexplained, since a run last went well
+    contexts: dict[tuple[int, int, bool], Context] = field(default_factory=dict)
+
+    def context_for(self, user: int, launch: Launch) -> Context | None:
+        return self.contexts.get((user, launch.heap, launch.debug))
+
+    def is_card_of(self, other: Worker) -> bool:
+        return self is other or self.uuid == other.uuid != ""
 
     @property
     def has_room(self) -> bool:
@@ -246,10 +257,12 @@ class Context:
     worker: Worker
     user: int
     heap: int  # CUDA fixes the heap's size for a process's life
+    debug: bool
     runs: dict[int, Run] = field(default_factory=dict)
     moves: dict[int, Move] = field(default_factory=dict)
     kernels: set[int] = field(default_factory=set)
     fixed: dict[int, tuple[Client, int]] = field(default_factory=dict)  # whose, and how many bytes
+    doubted: int = 0  # runs up to this id may follow one that has failed, so none may follow them
     closing: bool = False
 
 
@@ -264,6 +277,7 @@ class State:
     host: Store
     now: float = 0.0
     workers: dict[int, Worker] = field(default_factory=dict)
+    targets: set[str] = field(default_factory=set)  # of all the workers that there have been
     open: OrderedDict[Worker, None] = field(default_factory=OrderedDict)  # the idle ones first
     clients: dict[int, Client] = field(default_factory=dict)
     contexts: dict[int, Context] = field(default_factory=dict)
@@ -271,7 +285,8 @@ class State:
     queues: OrderedDict[QueueKey, deque[Task]] = field(default_factory=OrderedDict)
     suspects: Counter[int] = field(default_factory=Counter)  # queued ones, by user
     stirred: dict[Crew, None] = field(default_factory=dict)  # those that have news
-    holding: bool = False  # a job waits for a better device, so time matters
+    offences: dict[int, tuple[int, float]] = field(default_factory=dict)  # by user: count and time
+    holding: bool = False  # a job is held back, so time matters
     ids: Iterator[int] = field(default_factory=lambda: count(1 << 24))  # past the segments' ids
     actions: list[Action] = field(default_factory=list)
 

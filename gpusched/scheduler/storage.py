@@ -19,8 +19,8 @@ def _charge(size: int) -> int:
     return aligned(size) if size <= _SMALL_BYTES else -(-size // _GRANULE) * _GRANULE
 
 
-def new_array(client: Client, number: int, size: int) -> Array:
-    return Array(number, client, size, (0, size), _charge(size), Ranges(0, size))
+def new_array(client: Client, number: int, size: int, guard: int) -> Array:
+    return Array(number, client, size, guard, (0, size), _charge(size + guard), Ranges(0, size))
 
 
 def _room_for(array: Array, wanted: Range) -> Range:
@@ -31,7 +31,7 @@ def _room_for(array: Array, wanted: Range) -> Range:
 
 def charge_for(array: Array, wanted: Range) -> int:
     start, end = _room_for(array, wanted)
-    return _charge(end - start)
+    return _charge(end - start + array.guard * (end == array.size))
 
 
 def find(array: Array, store: Store, wanted: Range) -> Copy | None:
@@ -46,9 +46,9 @@ def find(array: Array, store: Store, wanted: Range) -> Copy | None:
 
 def allocate(state: State, array: Array, store: Store, wanted: Range) -> Copy:
     start, end = _room_for(array, wanted)
-    charge = _charge(end - start)
+    charge, guard = charge_for(array, wanted), array.guard * (end == array.size)
     slab, offset = _find_gap(array, store, charge) or (_new_slab(state, array, store, charge), 0)
-    home = Home(slab.id, slab.size, store is state.host, offset, end - start, start)
+    home = Home(slab.id, slab.size, store is state.host, offset, end - start, start, guard)
     array.copies.append(copy := Copy(array, store, slab, home, charge, start, end))
     store.copies[copy] = None
     store.used += charge

@@ -1,41 +1,32 @@
 import os
 import signal
-import socket
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
 import pytest
 
 import gpusched as gs
 from gpusched.protocol import jobs, messages, side, sockets
-from gpusched.protocol.codec import Decoder, encode
-from support import A_WHILE, TOO_LONG, command, eventually, floats, program, saxpy_over, spinner
+from gpusched.protocol.codec import MAX_MESSAGE_BYTES, Decoder, encode
+from support import (
+    A_WHILE,
+    TOO_LONG,
+    Service,
+    command,
+    eventually,
+    floats,
+    program,
+    saxpy_over,
+    spinner,
+)
 
 
 @pytest.fixture(scope="module")
 def served(device):
-    with (
-        tempfile.TemporaryDirectory(dir="/tmp") as name,
-        socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd,
-    ):
-        folder = Path(name)
-        address = f"ipc://{folder}/socket"
-        (folder / "config.toml").write_text(f'address = "{address}"\ndevices = ["{device}"]')
-        systemd.bind(f"{folder}/notify")
-        systemd.settimeout(60)
-        words = [sys.executable, "-m", "gpusched_cli", "serve", "--config", folder / "config.toml"]
-        with subprocess.Popen(
-            words, env=os.environ | {"NOTIFY_SOCKET": f"{folder}/notify"}
-        ) as daemon:
-            try:
-                assert systemd.recv(100) == b"READY=1"
-                yield address
-            finally:
-                daemon.terminate()
-        assert daemon.returncode == 0
-        assert not (folder / "socket").exists()
+    with Service(devices=[device]) as service:
+        yield service.address
+        service.process.terminate()
+        assert service.process.wait() == 0
+        assert not (service.folder / "socket").exists()
 
 
 def works(address):
@@ -114,8 +105,15 @@ def test_another_version_is_told_so(served):
 
 @pytest.mark.parametrize(
     "message",
-    [b"", b"\xc1", b"\x91" * 100_000, encode(messages.Ready()), encode(["Submit", 1])],
-    ids=range(5),
+    [
+        b"",
+        b"\xc1",
+        b"\x91" * 100_000,
+        encode(messages.Ready()),
+        encode(["Submit", 1]),
+        encode(messages.Cancel(1, [1, 2]))[:-1],
+    ],
+    ids=range(6),
 )
 def test_a_malformed_message_is_refused_and_disturbs_nobody(served, message):
     with side.new_socket() as connection:
@@ -128,12 +126,22 @@ def test_a_malformed_message_is_refused_and_disturbs_nobody(served, message):
     assert works(served)
 
 
+def test_an_oversize_message_is_refused(served):
+    with side.new_socket() as connection:
+        connection.connect(side.side_path(served))
+        welcome, _ = side.ask(connection, messages.Hello(messages.VERSION))
+        with sockets.connect(served, welcome.token) as dealer:
+            dealer.send(bytes(MAX_MESSAGE_BYTES + 1), copy=False)
+            assert dealer.poll(30_000)
+            assert "192 MiB" in Decoder(messages.ToClient).decode(dealer.recv()).problem.message
+
+
 @pytest.mark.parametrize(
     ("row", "error"),
     [
-        (lambda own: jobs.ARRAY.pack(8, 256, 999_999 << jobs.OFFSET_BITS, 0), gs.Denied),
-        (lambda own: jobs.ARRAY.pack(8, 256, own + (1 << 39), 0), gs.ProtocolError),
-        (lambda own: jobs.ARRAY.pack(4000, 256, own, 0), gs.ProtocolError),
+        (lambda own: jobs.array_row(8, 256, 999_999 << jobs.OFFSET_BITS, 0), gs.Denied),
+        (lambda own: jobs.array_row(8, 256, own + (1 << 39), 0), gs.ProtocolError),
+        (lambda own: jobs.array_row(4000, 256, own, 0), gs.ProtocolError),
         (lambda own: b"short", gs.ProtocolError),
     ],
 )

@@ -8,7 +8,17 @@ import numpy as np
 
 from benchmarks.simulation import BINARY, Simulation
 from gpusched.protocol import messages
-from gpusched.protocol.jobs import ARRAY, READ, TRANSFER, WRITE, Extras, Job, Launch, Measured
+from gpusched.protocol.jobs import (
+    ARRAY,
+    READ,
+    TRANSFER,
+    WRITE,
+    Extras,
+    Job,
+    Launch,
+    Measured,
+    array_row,
+)
 from gpusched.protocol.splits import Helper, Part, Rows, Split
 from gpusched.scheduler import events
 
@@ -55,7 +65,7 @@ class SplitSimulation(Simulation):
         buffer = self.host[place] = np.zeros(end - start, np.uint8) if values is None else values
         places = (0, place) if values is None else (place, 0)
         access = READ if values is None else WRITE if end - start == size else READ | WRITE
-        row = ARRAY.pack(start, end - start, *places)
+        row = array_row(start, end - start, *places)
         job = Job(next(self._numbers), 0, b"", row, 0, ((0, array, access),))
         return self._send(Launch(TRANSFER), job), buffer
 
@@ -98,7 +108,7 @@ class SplitSimulation(Simulation):
         self.tell(events.RunEnded(context, messages.Ran(run.run, measured)))
 
     def _copy(self, job, home):
-        start, size, source, target = ARRAY.unpack(job.arrays)
+        start, size, source, target, *_ = ARRAY.unpack(job.arrays)
         offset = (source or target) % (1 << 40)
         host = self.host[(source or target) - offset][offset : offset + size]
         resident = self._bytes(home)[start - home.start :][:size]

@@ -4,8 +4,12 @@ import random
 import pytest
 
 from gpusched.protocol.kernels import Binary, KernelInfo, Source
+from gpusched_worker.compiler import nvrtc
 from gpusched_worker.compiler.cache import Cache
+from gpusched_worker.compiler.cubin import Cubin
 from gpusched_worker.compiler.prune import Program
+from gpusched_worker.compiler.service import Compiler
+from support import ROOT
 
 SOUP = (
     '{ } ( ) [ ] < > ; , = :: : " \' /* */ // \\\n \n \n #if #else #endif #define R"( )" <<< '
@@ -34,3 +38,17 @@ def test_the_cache_drops_the_least_recently_used(tmp_path):
     assert cache.get("a") == binary
     cache.put("d", binary)
     assert [key for key in "abcd" if cache.get(key)] == ["a", "c", "d"]
+
+
+def test_the_contexts_own_ptx_assembles_for_the_oldest_card():
+    code = (ROOT / "workers/gpusched_worker/cuda/builtin.ptx").read_bytes() + b"\0"
+    assert sorted(Cubin(nvrtc.link("builtin.ptx", code, "sm_75", [])).kernels) == ["guard", "stir"]
+
+
+@pytest.mark.parametrize("form", ["shard", "checked"])
+@pytest.mark.parametrize("example", ["matmul", "histogram", "heat"])
+def test_rewritten_ptx_assembles_and_still_fills_a_block(example, form, tmp_path):
+    source = Source("k.cu", {"k.cu": (ROOT / f"examples/{example}.cu").read_text()}, form=form)
+    binary = Compiler(tmp_path, 0).build(source, "sm_80")
+    assert "gpusched_shard" in Cubin(binary.image).symbols
+    assert Cubin(binary.image).resources(binary.symbol)["registers"] <= 64

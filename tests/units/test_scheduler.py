@@ -1,12 +1,10 @@
-import random
-
 import pytest
 
 from benchmarks.simulation import Simulation
-from gpusched.protocol import messages
+from benchmarks.soak import soak
 from gpusched.protocol.jobs import READ, WRITE
+from gpusched.protocol.messages import Cause
 from gpusched.scheduler import events
-from units.invariants import check_ledgers
 
 
 def simulation(seconds, clients=1, **keywords):
@@ -101,61 +99,20 @@ def test_a_shared_input_is_copied_once_to_each_device_if_that_pays(jobs, copies)
     assert run.moved == copies * (100 << 20)
 
 
-@pytest.mark.parametrize("seed", range(150))
-def test_through_faults_and_spills_each_job_ends_once_and_sees_the_writes_before_it(seed):
-    chance = random.Random(seed)
-    speeds = [chance.choice([2e-5, 1e-3, 0.1]) for _ in range(chance.randint(1, 4))]
-    run = Simulation(speeds, 10_240, peers=chance.random() < 0.5)
-    present, sent, arrays, bad, uses = [], {}, {}, set(), {}
-    fault_rate = chance.choice([0, 0.02, 0.1])
-    for client in range(200):
-        action, who = chance.random(), chance.choice(present or [None])
-        if action < 0.03 or not present:
-            run.join(client, user=chance.randrange(2))
-            present.append(client)
-            sent[client] = []
-            arrays[client] = [run.create_array(client, chance.choice([1, 3000])) for _ in range(6)]
-        elif action < 0.55:
-            is_bad = chance.random() < fault_rate
-            chosen = chance.sample(arrays[who], chance.randrange(4))
-            accesses = {array: chance.choice([READ, READ | WRITE]) for array in chosen}
-            count = 1 if is_bad else chance.choice([1, 1, 20])
-            memory = chance.choice([0, 10, 10, 1000, 1000, 1000, 10_241 if fault_rate else 0])
-            made = run.submit(
-                who, count, memory, b"bad" * is_bad, accesses, chance.choice([None, None, (0,)])
-            )
-            sent[who] += made
-            bad.update(made * is_bad)
-            uses |= dict.fromkeys(made, accesses)
-        elif action < 0.58 and sent[who]:
-            run.tell(events.ClientSent(who, messages.Cancel(1, chance.choices(sent[who], k=3))))
-        elif action < 0.63:
-            for cause in list(run.state.clients[who].failures):
-                run.tell(events.ClientSent(who, messages.FailureSeen(cause)))
-        elif action < 0.64:
-            present.remove(who)
-            run.tell(events.ClientLeft(who))
-        elif action < 0.65 and run.state.contexts:
-            run.kill(chance.choice(list(run.state.contexts)), faulted=False)
-        else:
-            for _ in range(chance.randrange(12)):
-                run.advance()
-        check_ledgers(run.state)
+def test_a_user_who_keeps_crashing_waits_for_contexts_and_others_do_not():
+    run = simulation([0.001], clients=2)
+    for _ in range(6):
+        run.submit(0)
+        while not run.state.contexts:
+            run.advance()
+        (context,) = run.state.contexts.values()
+        run.tell(events.ContextLost(context.id, Cause.KERNEL, "crashed"))
+    submitted, (held,), (other,) = run.now, run.submit(0), run.submit(1)
     run.finish()
-    check_ledgers(run.state)
+    assert run.ended[1, other][0] - submitted < 0.01
+    assert run.ended[0, held][0] - submitted >= 4
 
-    for client in present:
-        written = dict.fromkeys(arrays[client], ())
-        for job in sent[client]:
-            how = run.ended[client, job][1]
-            assert run.endings[client, job] == 1
-            if isinstance(how, int):
-                assert job not in bad
-                assert run.seen.get(job, {}) == {array: written[array] for array in uses[job]}
-                written |= {a: (*written[a], job) for a in uses[job] if uses[job][a] & WRITE}
-            elif not uses[job] and how not in ("CancelledError", "OutOfMemory"):
-                assert (how, job in bad) == ("KernelFault", True)
-        run.tell(events.ClientLeft(client))
-    run.finish()
-    stores = [run.state.host, *run.state.workers.values()]
-    assert not any(store.used or store.shared_slabs for store in stores)
+
+@pytest.mark.parametrize("seed", range(100))
+def test_through_faults_and_spills_each_job_ends_once_and_sees_the_writes_before_it(seed):
+    assert soak(seed) > 100

@@ -3,9 +3,9 @@ import random
 import numpy as np
 import pytest
 
+from benchmarks.invariants import check_ledgers
 from gpusched.protocol import messages
 from gpusched.scheduler import events
-from units.invariants import check_ledgers
 from units.split_simulation import BLOCK, SplitSimulation, stencil
 
 ROWS, UNDECLARED = (True, True), (False, False)
@@ -65,7 +65,7 @@ def test_through_spills_and_kills_each_read_gives_the_right_bytes_or_an_error(se
             run.advance()
             check_ledgers(run.state)
         if chance.random() < kill_rate and run.state.contexts:
-            run.kill(chance.choice(list(run.state.contexts)), faulted=False)
+            run.kill(chance.choice(list(run.state.contexts)), messages.Cause.UNKNOWN)
         if chance.random() < kill_rate:
             run.tell(events.ClientSent(0, messages.Cancel(1, [chance.choice(program)[0]])))
     run.finish()

@@ -1,95 +1,120 @@
 """The worker: starts and ends one device's contexts. It runs no user code, so it always answers."""
 
+import contextlib
 import os
-import select
 import signal
+import threading
+from queue import SimpleQueue
+from time import monotonic
+from typing import Any
 
 import zmq
 
-from gpusched.processes import describe_exit, die_with, spawn, take_orders, wake_on
+from gpusched.processes import die_with, take_orders, wake_on
 from gpusched.protocol import messages, sockets
 from gpusched.protocol.codec import Decoder, encode
-from gpusched_worker import progress
+from gpusched.protocol.messages import Cause
+from gpusched_worker.supervision import ContextProcess
 
-_REASON_BYTES = 2000
-# How a kernel on the CPU device takes its process down.
-_FAULT_SIGNALS = {
-    -signal.SIGSEGV: "it used an illegal or misaligned address, or overflowed its stack.",
-    -signal.SIGBUS: "it used an illegal address.",
-    -signal.SIGFPE: "it divided an integer by zero.",
-    -signal.SIGILL: "it used an illegal address, or trapped.",
-    -signal.SIGTRAP: "it trapped.",
-    -signal.SIGABRT: "it aborted.",
-}
+_WATCH_SECONDS, _PULSE_SECONDS = 0.01, 1.0
 
 
-class ContextProcess:
-    def __init__(self, token: bytes, address: str, device: str) -> None:
-        self.token = token
-        self._stderr = os.memfd_create("stderr")  # a failed assert's text arrives here
-        self._board = progress.create_board()
-        # A ruined context says so here, since ending a CUDA process takes a tenth of a second.
-        self.ruined = os.eventfd(0)
-        orders = {"address": address, "device": device, "token": token.decode()}
-        shared = {"board": self._board, "ruined": self.ruined}
-        self.process = spawn(
-            "gpusched_worker.context", orders | shared, self._stderr, (*shared.values(),)
-        )
-        self.exited = os.pidfd_open(self.process.pid)
+class Worker:
+    def __init__(self, orders: dict[str, Any]) -> None:
+        self._orders = orders
+        self._socket = sockets.connect(orders["address"], orders["token"].encode())
+        self._terminated = wake_on(signal.SIGTERM)
+        self._doorbell = os.eventfd(0, os.EFD_NONBLOCK)  # a run has a timeout, or the card an error
+        self._poller = zmq.Poller()
+        for source in (self._terminated, self._socket, self._doorbell):
+            self._poller.register(source, zmq.POLLIN)
+        self._contexts: dict[bytes, ContextProcess] = {}
+        self._card_errors = SimpleQueue[str]()
+        self._is_watching = False
 
-    def last_words(self) -> messages.ContextExited:
-        is_ruined = bool(select.select([self.ruined], [], [], 0)[0])
-        status = 0 if is_ruined else self.process.wait()
-        start = max(0, os.fstat(self._stderr).st_size - _REASON_BYTES)
-        lines = os.pread(self._stderr, _REASON_BYTES, start).decode(errors="replace").splitlines()
-        if status in _FAULT_SIGNALS:
-            lines.append(_FAULT_SIGNALS[status])
-        elif status < 0 or not lines:
-            lines.append(f"the context {describe_exit(status)}.")
-        faulted, reason = is_ruined or status in _FAULT_SIGNALS, "\n".join(reversed(lines[-2:]))
-        return messages.ContextExited(self.token, faulted, reason, progress.read_board(self._board))
+    def serve(self) -> None:
+        decoder = Decoder[messages.ToWorker](messages.ToWorker)
+        self._send(messages.Ready())
+        next_pulse = monotonic()
+        while True:
+            seconds = _WATCH_SECONDS if self._is_watching else max(next_pulse - monotonic(), 0)
+            ready = dict(self._poller.poll(int(1000 * seconds) + 1))
+            if self._terminated in ready:
+                return
+            for context in list(self._contexts.values()):
+                self._see_to(context, ready)
+            if self._socket in ready:
+                self._obey(decoder.decode(self._socket.recv()))
+            if self._is_watching or self._doorbell in ready:
+                self._watch()
+            if monotonic() >= next_pulse:
+                next_pulse = monotonic() + _PULSE_SECONDS
+                for context in self._contexts.values():
+                    if not context.is_reported:
+                        self._send(context.take_pulse(self._orders["frozen_seconds"]))
 
-    def close(self) -> None:
-        self.process.wait()
-        for descriptor in (self._stderr, self._board, self.ruined, self.exited):
-            os.close(descriptor)
+    def stop_contexts(self) -> None:
+        for context in self._contexts.values():
+            context.kill(Cause.UNKNOWN, "")
+        for context in self._contexts.values():
+            context.process.wait()
+
+    def _send(self, message: messages.FromWorker | None) -> None:
+        if message:
+            self._socket.send(encode(message))
+
+    def _see_to(self, context: ContextProcess, ready: dict[Any, int]) -> None:
+        if (context.ruined in ready or context.exited in ready) and not context.is_reported:
+            self._send(context.last_words())
+        if context.exited in ready:
+            for descriptor in (context.ruined, context.exited):
+                self._poller.register(descriptor, 0)
+            self._contexts.pop(context.token).close()
+
+    def _obey(self, message: messages.ToWorker) -> None:
+        match message:
+            case messages.Ping():
+                self._send(message)
+            case messages.Watch(uuid):
+                threading.Thread(target=self._listen_to_card, args=(uuid,), daemon=True).start()
+            case messages.StartContext(token):
+                place = self._orders["address"], self._orders["device"]
+                context = self._contexts[token] = ContextProcess(message, *place, self._doorbell)
+                self._poller.register(context.exited, zmq.POLLIN)
+                # A sanitizer's report is whole only once it has ended.
+                self._poller.register(context.ruined, 0 if context.is_wrapped else zmq.POLLIN)
+            case messages.StopContext(token) if token in self._contexts:
+                self._contexts[token].kill(Cause.STOPPED, "its context was closed.")
+            case messages.StopRun(token, run, seconds) if token in self._contexts:
+                self._contexts[token].stops[run], self._is_watching = seconds, True
+
+    def _watch(self) -> None:
+        has_rung = False
+        with contextlib.suppress(BlockingIOError):
+            has_rung = bool(os.eventfd_read(self._doorbell))
+        limited = [context.enforce_limits() for context in self._contexts.values()]
+        self._is_watching = has_rung or any(limited)
+        self._poller.register(self._doorbell, 0 if self._is_watching else zmq.POLLIN)
+        while not self._card_errors.empty():
+            self._send(messages.CardFailed(self._card_errors.get()))
+
+    def _listen_to_card(self, uuid: str) -> None:
+        from gpusched_worker.cuda.events import card_error, events
+
+        for event in events(uuid):
+            if reason := card_error(*event):
+                self._card_errors.put(reason)
+                os.eventfd_write(self._doorbell, 1)
 
 
 def main() -> None:
     orders = take_orders()
     die_with(orders["parent"])
-    terminated = wake_on(signal.SIGTERM)
-    socket = sockets.connect(orders["address"], orders["token"].encode())
-    decoder = Decoder[messages.ToWorker](messages.ToWorker)
-    poller = zmq.Poller()
-    poller.register(terminated, zmq.POLLIN)
-    poller.register(socket, zmq.POLLIN)
-    contexts: dict[int, ContextProcess] = {}  # by each descriptor that is watched
-    socket.send(encode(messages.Ready()))
+    worker = Worker(orders)
     try:
-        while (ready := poller.poll()[0][0]) != terminated:
-            if ready is not socket:
-                context = contexts[ready]
-                if contexts.pop(context.ruined, None):
-                    poller.unregister(context.ruined)
-                    socket.send(encode(context.last_words()))
-                if ready == context.exited:
-                    poller.unregister(ready)
-                    contexts.pop(ready).close()
-            elif isinstance(message := decoder.decode(socket.recv()), messages.StartContext):
-                context = ContextProcess(message.token, orders["address"], orders["device"])
-                for descriptor in (context.ruined, context.exited):
-                    contexts[descriptor] = context
-                    poller.register(descriptor, zmq.POLLIN)
-            else:
-                for context in contexts.values():
-                    if context.token == message.token:
-                        context.process.kill()
+        worker.serve()
     finally:
-        for context in contexts.values():
-            context.process.kill()
-        for context in contexts.values():
-            context.process.wait()
+        worker.stop_contexts()
 
 
 main()

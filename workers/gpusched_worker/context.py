@@ -1,44 +1,65 @@
 """The context: a disposable process that runs one user's jobs on one device."""
 
+import itertools
 import os
 import resource
 import select
 import sys
+import threading
 from time import monotonic
+from typing import Any
 
-from gpusched.errors import Error
+from gpusched.errors import Crowded, Error
 from gpusched.processes import die_with, take_orders
 from gpusched.protocol import messages, side, sockets, spinning
 from gpusched.protocol.codec import Decoder, encode
+from gpusched.protocol.messages import Cause
+from gpusched_worker import known_answer, progress
 from gpusched_worker.device import Device, Ruined
 from gpusched_worker.mappings import Mappings
 from gpusched_worker.pipeline import Pipeline
-from gpusched_worker.progress import Board
 from gpusched_worker.work import Resources
 
 _TRIM_AFTER_SECONDS = 2.0
+_PULSE_MILLISECONDS = 500
 _LONGEST_NAP = 0.002
 _NAP_SHARE = 1 / 64  # of the time since anything happened, which bounds the delay that it adds
 
 
-def open_device(name: str) -> Device:
+def open_device(name: str, is_sanitized: bool) -> Device:
     if name == "cpu":
         from gpusched_worker.cpu.device import CpuDevice
 
         return CpuDevice()
     from gpusched_worker.cuda.device import CudaDevice
 
-    return CudaDevice(name.removeprefix("cuda:"))
+    return CudaDevice(name.removeprefix("cuda:"), is_sanitized)
 
 
-def serve(address: str, token: bytes, device_name: str, board: int) -> None:
+def keep_pulse(board: int, side_socket: Any) -> None:
+    """It also ends a context whose daemon has gone, where no death signal reaches it."""
+    poller = select.poll()
+    poller.register(side_socket, select.POLLHUP)
+    for count in itertools.count(1):
+        progress.beat(board, count)
+        if poller.poll(_PULSE_MILLISECONDS):
+            os._exit(1)
+
+
+def serve(orders: dict[str, Any]) -> None:
+    address, token, board = orders["address"], orders["token"].encode(), orders["board"]
     socket = sockets.connect(address, token)
     doorbell = [socket.fileno()]
     side_socket = side.new_socket()
     side_socket.connect(side.side_path(address))
     side.ask(side_socket, messages.Hello(messages.VERSION, token))
-    device = open_device(device_name)
-    resources = Resources(device, Mappings(device, side_socket), Board(device, board))
+    threading.Thread(target=keep_pulse, args=(board, side_socket), daemon=True).start()
+    device = open_device(orders["device"], orders["is_wrapped"])
+    known_answer.run_test(device)
+    resources = Resources(
+        device, Mappings(device, side_socket), progress.Board(board, orders["timed"])
+    )
+    device.pin(resources.board.address, progress.SIZE)
 
     def report(ran: messages.Ran) -> None:
         socket.send(encode(ran))
@@ -70,14 +91,15 @@ def serve(address: str, token: bytes, device_name: str, board: int) -> None:
 
 def main() -> None:
     orders = take_orders()
-    die_with(orders["parent"])
+    die_with(os.getppid() if orders["is_wrapped"] else orders["parent"])
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crashed kernel is no reason to dump core
     try:
-        serve(orders["address"], orders["token"].encode(), orders["device"], orders["board"])
+        serve(orders)
     except (Ruined, Error) as error:
         print(error, file=sys.stderr, flush=True)
-        if isinstance(error, Ruined):
-            os.eventfd_write(orders["ruined"], 1)
+        cause = Cause.CROWDED if isinstance(error, Crowded) else Cause.CARD
+        cause = error.cause if isinstance(error, Ruined) else cause
+        os.eventfd_write(orders["ruined"], 1 + list(Cause).index(cause))
         os._exit(1)
 
 

@@ -4,19 +4,31 @@ Addresses are plain integers, for the host's memory and the device's alike. Work
 happens in order. A device may do it later (a card) or before the call returns (the CPU device).
 """
 
+import struct
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from gpusched.protocol.devices import DeviceInfo
 from gpusched.protocol.jobs import Launch, Texture
 from gpusched.protocol.kernels import Binary
+from gpusched.protocol.messages import Cause
 
 Stream = Any
 Event = Any
 
 
+# Bytes after a written array: their address, how many, the job's index, and a number for the array.
+GUARD = struct.Struct("<QIHH")
+# As a float or a double it is a signalling NaN, so that even adding zero to it shows.
+GUARD_PATTERN = 0xFFF5A5C3_FFA5C3E1
+
+
 class Ruined(Exception):
-    """A kernel faulted, and this process cannot use the device again."""
+    """This process cannot use the device again."""
+
+    def __init__(self, cause: Cause, message: str) -> None:
+        super().__init__(message)
+        self.cause = cause
 
 
 class Module(Protocol):
@@ -43,6 +55,7 @@ class Graph(Protocol):
 
 class Device(Protocol):
     info: DeviceInfo
+    is_sanitized: bool  # it runs under compute-sanitizer
 
     def load(self, binary: Binary) -> Module: ...
 
@@ -76,6 +89,15 @@ class Device(Protocol):
 
     def write_word(self, address: int, value: int, stream: Stream) -> None:
         """Store 32 bits in pinned host memory, once the stream's earlier work is complete."""
+
+    def arm(self, guards: bytes, stream: Stream) -> None:
+        """Fill each GUARD with the pattern."""
+
+    def check(self, guards: bytes, overruns: int, stream: Stream) -> None:
+        """Where one has changed, store its number in that pinned table of 16 bits for each job."""
+
+    def stir(self, address: int, count: int, stream: Stream) -> None:
+        """The known-answer kernel, on that many 32-bit words."""
 
     def record_graph(self, enqueue: Callable[[], None], stream: Stream) -> Graph:
         """What `enqueue` puts on the stream, kept to be launched as one. It does not run now."""

@@ -1,15 +1,16 @@
 """A run of kernel jobs: upload, launch, download."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from time import monotonic
 
 from gpusched.protocol.jobs import ALL_LAUNCHED, WRITE, Arriving, Extras, Fixed, Measured
 from gpusched.protocol.messages import Run
-from gpusched_worker.device import Event
+from gpusched_worker.device import GUARD, Event
 from gpusched_worker.kernels import Launcher
 from gpusched_worker.lanes import Lane
 from gpusched_worker.layout import Layout, Pointer, Span
+from gpusched_worker.overruns import describe, number_for
 from gpusched_worker.work import LARGE_COPY_BYTES, Kept, Resources, Steps, Work
 
 Download = tuple[Span, int, int, int]  # from how far in, how many bytes, and to which address
@@ -17,9 +18,10 @@ Download = tuple[Span, int, int, int]  # from how far in, how many bytes, and to
 
 class Execution(Work):
     def __init__(self, shared: Resources, lane: Lane, run: Run) -> None:
-        super().__init__(shared, lane, run.run)
+        super().__init__(shared, lane, run.run, len(run.jobs), run.launches[0].timeout)
         self._run = run
-        self._base, self._keeping_seconds = 0, 0.0
+        self._allocations: list[int] = []
+        self._keeping_seconds, self._writes_in_place = 0.0, False
         self._textures: list[int] = []
         self._tables: list[array[int]] = []  # alive until their copies are done
 
@@ -37,9 +39,11 @@ class Execution(Work):
             for row, offsets in extra.tables
         ]
         uploads, downloads = self._uploads(layout), self.downloads(layout)
-        if size := layout.arrange():
-            self._base = yield from self.with_memory(lambda: device.allocate(size, self.stream))
-            layout.move_to(self._base)
+        size = layout.arrange()
+        if run.launches[0].debug and self.device.is_sanitized:
+            yield from self._allocate_apart(layout)
+        elif size:
+            layout.move_to((yield from self._allocate(size)))
         is_large = size >= LARGE_COPY_BYTES
 
         for span in layout.spans:
@@ -65,8 +69,10 @@ class Execution(Work):
             yield from self.follow(run.after)
         if launcher.prints:
             yield from self.take_printer()
-        writes_in_place = any(s[-1] & WRITE for extra, _ in extras for s in extra.stretches)
-        marks, counts = self._launch(launcher, layout, uploaded, writes_in_place or bool(run.homes))
+        self._writes_in_place = bool(run.homes) or any(
+            stretch[-1] & WRITE for extra, _ in extras for stretch in extra.stretches
+        )
+        timed = self._launch(launcher, layout, self._writes_in_place or run.launches[0].timeout > 0)
 
         download_started = ended = self.shared.computed[self.id]
         if downloads:
@@ -82,17 +88,19 @@ class Execution(Work):
                 lane.hold("download", ended)
         yield from self.until(ended)
         self.shared.board.note(self.id, len(jobs) + 1)
+        for index, number in self.shared.board.overruns(self.id).items():
+            self.overruns[index] = describe([(launcher.kernels[jobs[index].launch].info, number)])
 
         return Measured(
             monotonic(),
             (device.elapsed(started, uploaded) + self._keeping_seconds) / len(jobs),
             device.elapsed(download_started, ended) / len(jobs),
-            [(n, device.elapsed(marks[i], marks[i + 1]) / n) for i, n in enumerate(counts)],
+            [(count, device.elapsed(start, end) / count) for count, start, end in timed],
             self.printed(),
         )
 
     def lay_out(self) -> Layout:
-        return Layout([job.arrays for job in self._run.jobs])
+        return Layout([job.arrays for job in self._run.jobs], not self._run.launches[0].debug)
 
     def downloads(self, layout: Layout) -> list[Download]:
         address = self.mappings.address
@@ -100,19 +108,29 @@ class Execution(Work):
             (s, 0, s.size, address(s.target, s.size)) for s in layout.spans if s.target and s.size
         ]
 
-    def before_launches(self, launcher: Launcher, layout: Layout) -> bool:
-        """On the stream, once it is the run's turn. Says whether it has put anything there."""
-        return False
+    def before_launches(self, launcher: Launcher, layout: Layout) -> None:
+        """On the stream, once it is the run's turn."""
 
-    def after_launches(self) -> bool:
-        return False
+    def after_launches(self) -> None:
+        pass
 
     def release(self) -> None:
-        if self._base:
-            self.device.free(self._base, self.stream)
+        for address in self._allocations:
+            self.device.free(address, self.stream)
         for handle in self._textures:
             self.device.free_texture(handle)
         super().release()
+
+    def _allocate(self, size: int) -> Steps[int]:
+        address = yield from self.with_memory(lambda: self.device.allocate(size, self.stream))
+        self._allocations.append(address)
+        return address
+
+    def _allocate_apart(self, layout: Layout) -> Steps[None]:
+        """Each array exactly, so that the sanitizer knows where it ends."""
+        layout.guards = [[] for _ in layout.guards]
+        for span in layout.spans:
+            span.address = yield from self._allocate(span.size or 1)
 
     def _uploads(self, layout: Layout) -> list[tuple[Span, int]]:
         address = self.mappings.address
@@ -128,42 +146,81 @@ class Execution(Work):
             else:
                 self.device.copy(span.address, source, span.size, self.stream)
 
-    def _launch(
-        self, launcher: Launcher, layout: Layout, uploaded: Event, is_tracked: bool
-    ) -> tuple[list[Event], list[int]]:
-        """Jobs with one launch and the same scalars are timed together.
+    def resident_guards(self, index: int, launcher: Launcher) -> list[bytes]:
+        uses = self._run.jobs[index].resident
+        return [
+            launcher.guard_of(n, index, number_for(at)) for at, n, access in uses if access & WRITE
+        ]
 
-        Gives the marks, and how many jobs lie between each two. Only jobs that could not simply run
-        again are tracked one by one, since that costs a third as much as a launch.
+    def _launch(
+        self, launcher: Launcher, layout: Layout, is_tracked: bool
+    ) -> list[tuple[int, Event, Event]]:
+        """Gives how many jobs were timed together, and their marks, for each group of like jobs.
+
+        Only jobs that could not simply run again are tracked one by one, since that costs a third
+        as much as a launch.
         """
-        lane, run, has_waited = self.lane, self._run, launcher.prints or bool(self._run.after)
-        for gate in launcher.gates:
+        lane, jobs, has_waited = self.lane, self._run.jobs, bool(self._run.after)
+        for gate in launcher.awaited:
             has_waited |= lane.queue_at(gate)
-        has_waited |= self.before_launches(launcher, layout)
+        self.before_launches(launcher, layout)
+        if not is_tracked:
+            if has_waited:  # or a cancel would take it for running
+                self.note_progress(ALL_LAUNCHED)
+            else:
+                self.shared.board.note(self.id, ALL_LAUNCHED)
+        timed, start = [], launcher.start
+        for first, end in self._guarded_together():
+            guards = self._guards(first, end, launcher, layout)
+            if guards:
+                self.device.arm(guards, self.stream)
+            if is_tracked:
+                self.note_progress(first + 1)
+            like, like_from, began = jobs[first], first, lane.mark()
+            for index in range(first, end):
+                job = jobs[index]
+                if job.parameters != like.parameters or job.launch != like.launch:
+                    timed.append((index - like_from, began, began := lane.mark()))
+                    like, like_from = job, index
+                if is_tracked and index > first:
+                    self.note_progress(index + 1)
+                start(job, layout.pointers[index])
+                self.has_effects = self._writes_in_place
+            timed.append((end - like_from, began, lane.mark()))
+            if guards:
+                self.device.check(guards, self.shared.board.overruns_address(self.id), self.stream)
+        self.after_launches()
         if is_tracked:
-            self.note_progress(1)
-        else:
-            self.shared.board.note(self.id, ALL_LAUNCHED)
-        marks, counts = [lane.mark() if has_waited or is_tracked else uploaded], [0]
-        like, start = run.jobs[0], launcher.start
-        for number, (job, pointers) in enumerate(zip(run.jobs, layout.pointers, strict=True), 1):
-            if is_tracked and number > 1:
-                self.note_progress(number)
-            if job.parameters != like.parameters or job.launch != like.launch:
-                like = job
-                marks.append(lane.mark())
-                counts.append(0)
-            start(job, pointers)
-            self.has_effects = is_tracked
-            counts[-1] += 1
-        marks.append(lane.mark())
-        has_more = self.after_launches() or is_tracked
-        if is_tracked:
-            self.note_progress(len(run.jobs) + 1)
-        self.shared.computed[self.id] = lane.mark() if has_more else marks[-1]
+            self.note_progress(len(jobs) + 1)
+        self.shared.computed[self.id] = ended = lane.mark()
         for gate in launcher.gates:
-            lane.hold(gate, marks[-1])
-        return marks, counts
+            lane.hold(gate, ended)
+        return timed
+
+    def _guarded_together(self) -> Iterator[tuple[int, int]]:
+        """Like jobs overrun a resident array alike, so the first of them takes the blame."""
+        jobs, first = self._run.jobs, 0
+        if self._run.homes:
+            for index, job in enumerate(jobs):
+                like = jobs[first]
+                if (job.launch, job.parameters, job.resident) != (
+                    like.launch,
+                    like.parameters,
+                    like.resident,
+                ):
+                    yield first, index
+                    first = index
+        yield first, len(jobs)
+
+    def _guards(self, first: int, end: int, launcher: Launcher, layout: Layout) -> bytes:
+        guards = [
+            GUARD.pack(span.address + offset, size, index, number_for(at))
+            for index in range(first, end)
+            for span, offset, size, at in layout.guards[index]
+        ]
+        if self._run.homes:
+            guards += self.resident_guards(first, launcher)
+        return b"".join(guards)
 
     def _upload_table(self, pointers: list[Pointer], row: int, offsets: bytes, table: Span) -> None:
         at, span, start = pointers[row]

@@ -10,7 +10,7 @@ from gpusched.protocol.jobs import WRITE, Home, Job, Launch
 from gpusched.protocol.kernels import Binary
 from gpusched.protocol.memory import address_of, address_of_bytes
 from gpusched_worker import shard_table
-from gpusched_worker.device import Device, Stream
+from gpusched_worker.device import GUARD, Device, Stream
 from gpusched_worker.layout import Pointer
 
 _put_pointer = struct.Struct("<Q").pack_into
@@ -118,12 +118,20 @@ class Launcher:
         blocks = max((prod(launch.grid) for launch in launches), default=0)
         if blocks >= self._device.info.limits.processors and not is_recorded:
             self.gates.append("compute")
+        # Waiting for room on the card must not count against a timeout.
+        is_timed = any(launch.timeout for launch in launches) and "compute" not in self.gates
+        self.awaited = self.gates + ["compute"] * is_timed
         self.prints = any(kernel.info.prints for kernel in self.kernels)
-        self.resident: dict[int, tuple[int, int]] = {}  # the address of byte 0, and the size
+        self.resident: dict[int, tuple[int, Home]] = {}  # with the address of byte 0
 
     def place(self, homes: dict[int, Home], addresses: list[int]) -> None:
         places = zip(homes.items(), addresses, strict=True)
-        self.resident = {array: (at - home.start, home.size) for (array, home), at in places}
+        self.resident = {array: (at - home.start, home) for (array, home), at in places}
+
+    def guard_of(self, array: int, job: int, number: int) -> bytes:
+        address, home = self.resident[array]
+        end = address + home.start + home.size
+        return GUARD.pack(end, home.guard, job, number) if home.guard else b""
 
     def start(self, job: Job, pointers: Iterable[Pointer]) -> None:
         parameters, start = self._starts[job.launch]
@@ -131,13 +139,13 @@ class Launcher:
         for at, span, offset in pointers:
             _put_pointer(parameters, at, span.address + offset)
         for at, array, access in job.resident:
-            address, size = self.resident[array]
+            address, home = self.resident[array]
             _put_pointer(parameters, at, address)
             if (
                 access == WRITE
-                and size
+                and home.size
                 and all(a == WRITE for _, n, a in job.resident if n == array)
             ):
-                self._device.zero(address, size, self._stream)
+                self._device.zero(address, home.size, self._stream)
         if start:
             start()

@@ -3,8 +3,9 @@
 import struct
 from collections import deque
 from collections.abc import Callable, Iterator
+from time import monotonic
 
-from gpusched.errors import Error, ProtocolError
+from gpusched.errors import Crowded, Error, ProtocolError
 from gpusched.protocol import messages
 from gpusched.protocol.jobs import TRANSFER
 from gpusched_worker.execution import Execution
@@ -12,7 +13,7 @@ from gpusched_worker.lanes import Gates, Lane
 from gpusched_worker.plans import Plan, Replay
 from gpusched_worker.shards import ShardExecution
 from gpusched_worker.transfers import Moving, Transfer
-from gpusched_worker.work import Bounced, Resources, Work
+from gpusched_worker.work import PATIENCE_SECONDS, Bounced, Resources, Work
 
 _ENDED = object()
 _MALFORMED = (struct.error, ValueError, LookupError, OverflowError)
@@ -68,12 +69,16 @@ class Pipeline:
             yield
         lane = self._idle_lanes.pop() if self._idle_lanes else Lane(shared.device, self._gates)
         work, ran = self._work_for(run, lane), messages.Ran(run.run, None)
+        started = monotonic()
         try:
             ran.measured = yield from work.perform()
+            ran.overruns = work.overruns
         except Bounced:
             pass
         except Error as error:
             ran.problem = messages.Problem.of(error)
+            while isinstance(error, Crowded) and monotonic() < started + PATIENCE_SECONDS:
+                yield
         except _MALFORMED as error:
             ran.problem = messages.Problem.of(ProtocolError(f"A job is malformed: {error!r}."))
         if not ran.measured:

@@ -2,11 +2,12 @@
 
 from time import monotonic
 
-from gpusched.protocol.jobs import Measured
+from gpusched.protocol.jobs import WRITE, Measured
 from gpusched.protocol.messages import LoadPlan, Run
 from gpusched_worker.device import Graph
 from gpusched_worker.kernels import Launcher
 from gpusched_worker.lanes import Lane
+from gpusched_worker.overruns import describe, number_for
 from gpusched_worker.work import Resources, Steps, Work
 
 _GRAPH_LAUNCHES = 200  # a short plan repeats within one graph, whose own launch then costs little
@@ -45,17 +46,31 @@ class Replay(Work):
 
         for gate in launcher.gates:
             lane.queue_at(gate)
+        written = [array for _, array, access in run.jobs[0].resident if access & WRITE][:0xFFFF]
+        guards = b"".join(launcher.guard_of(array, 0, n) for n, array in enumerate(written, 1))
+        self.device.arm(guards, self.stream)
         self.note_progress(1)
         self.has_effects = True
         started = lane.mark()
         for graph, count in graphs:
             for _ in range(count):
                 graph.launch(self.stream)
+        ended = lane.mark()
+        self.device.check(guards, self.shared.board.overruns_address(self.id), self.stream)
         self.note_progress(2)
-        ended = self.shared.computed[self.id] = lane.mark()
+        checked = self.shared.computed[self.id] = lane.mark()
         for gate in launcher.gates:
-            lane.hold(gate, ended)
-        yield from self.until(ended)
+            lane.hold(gate, checked)
+        yield from self.until(checked)
+        for number in self.shared.board.overruns(self.id).values():
+            self.overruns[0] = describe(
+                [
+                    (launcher.kernels[step.launch].info, number_for(at))
+                    for step in plan.steps
+                    for at, array, access in step.resident
+                    if array == written[number - 1] and access & WRITE
+                ]
+            )
         seconds = self.device.elapsed(started, ended)
         return Measured(monotonic(), 0.0, 0.0, [(1, seconds)], self.printed())
 

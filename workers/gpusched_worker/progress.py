@@ -1,56 +1,99 @@
 """The board on which a context's streams note how far each run has got.
 
-The worker reads it after the context has died, so that the scheduler knows whom to blame.
+The worker reads it to enforce timeouts, and after the context has died, so that the scheduler knows
+whom to blame.
 """
 
 import mmap
 import os
 import struct
 from collections import deque
+from typing import NamedTuple
 
+from gpusched.protocol.jobs import ALL_LAUNCHED, MAX_BATCH_JOBS
 from gpusched.protocol.memory import address_of, create_segment
-from gpusched_worker.device import Device
 
-_ROW = struct.Struct("<QI4x16s")  # a run's id, its progress, and what its device found
-_PROGRESS = struct.Struct("<QI")
+# A run's id, its progress, its jobs (0 once it is over) and its timeout. Then what its device
+# found: a checked kernel's note, and for each job a number for the array that it overran.
+_HEAD = struct.Struct("<QIIf12x")
+_WORD = struct.Struct("<I")
+_PROGRESS, _JOBS, _NOTE = 8, 12, _HEAD.size
+_OVERRUNS = _NOTE + 32
+_ROW_BYTES = _OVERRUNS + 2 * MAX_BATCH_JOBS
+_ROW = struct.Struct(f"{_HEAD.format}{_ROW_BYTES - _HEAD.size}x")
+_NO_OVERRUNS = bytes(2 * MAX_BATCH_JOBS)
 _ROWS = 256  # a row is reused long after its run's report has left
+_PULSE = _ROWS * _ROW_BYTES
+SIZE = _PULSE + _WORD.size
+
+
+class Row(NamedTuple):
+    run: int
+    progress: int
+    jobs: int
+    timeout: float
+
+    @property
+    def is_running(self) -> bool:
+        return self.jobs > 0 and (0 < self.progress <= self.jobs or self.progress == ALL_LAUNCHED)
 
 
 def create_board() -> int:
-    return create_segment(_ROWS * _ROW.size)
+    return create_segment(SIZE)
 
 
-def read_board(descriptor: int) -> dict[int, int]:
-    rows = _ROW.iter_unpack(os.pread(descriptor, _ROWS * _ROW.size, 0))
-    return {run: progress for run, progress, _ in rows if run}
+def read_rows(descriptor: int) -> list[Row]:
+    return [Row(*row) for row in _ROW.iter_unpack(os.pread(descriptor, _PULSE, 0)) if row[0]]
+
+
+def read_pulse(descriptor: int) -> int:
+    return int.from_bytes(os.pread(descriptor, _WORD.size, _PULSE), "little")
+
+
+def beat(descriptor: int, count: int) -> None:
+    os.pwrite(descriptor, _WORD.pack(count), _PULSE)
 
 
 class Board:
-    def __init__(self, device: Device, descriptor: int) -> None:
-        self._memory = mmap.mmap(descriptor, _ROWS * _ROW.size)
-        self._address = address_of(self._memory)
-        device.pin(self._address, len(self._memory))
-        self._free = deque(range(0, len(self._memory), _ROW.size))
+    def __init__(self, descriptor: int, doorbell: int) -> None:
+        """The doorbell tells the worker of a timeout."""
+        self._memory, self._doorbell = mmap.mmap(descriptor, SIZE), doorbell
+        self.address = address_of(self._memory)
+        self._free = deque(range(0, _PULSE, _ROW_BYTES))
         self._offsets: dict[int, int] = {}
 
     @property
     def has_room(self) -> bool:
         return len(self._free) > _ROWS // 2
 
-    def open(self, run: int) -> int:
+    def open(self, run: int, jobs: int, timeout: float) -> int:
         """The address of the run's progress, for a stream to write."""
         offset = self._offsets[run] = self._free.popleft()
-        _ROW.pack_into(self._memory, offset, run, 0, b"")
-        return self._address + offset + 8
+        _ROW.pack_into(self._memory, offset, run, 0, jobs, min(timeout, 1e30))
+        if timeout:
+            os.eventfd_write(self._doorbell, 1)
+        return self.address + offset + _PROGRESS
 
     def note(self, run: int, progress: int) -> None:
-        _PROGRESS.pack_into(self._memory, self._offsets[run], run, progress)
+        offset = self._offsets[run] + _PROGRESS
+        self._memory[offset : offset + _WORD.size] = _WORD.pack(progress)
 
     def finding_address(self, run: int) -> int:
-        return self._address + self._offsets[run] + 16
+        return self.address + self._offsets[run] + _NOTE
 
-    def finding(self, run: int) -> bytes:
-        return _ROW.unpack_from(self._memory, self._offsets[run])[-1]  # type: ignore[no-any-return]
+    def finding(self, run: int, size: int) -> bytes:
+        return self._memory[(start := self._offsets[run] + _NOTE) : start + size]
+
+    def overruns_address(self, run: int) -> int:
+        return self.address + self._offsets[run] + _OVERRUNS
+
+    def overruns(self, run: int) -> dict[int, int]:
+        """By the job's index."""
+        found = self._memory[(start := self._offsets[run] + _OVERRUNS) : start + len(_NO_OVERRUNS)]
+        if found == _NO_OVERRUNS:
+            return {}
+        return {job: number for job, number in enumerate(memoryview(found).cast("H")) if number}
 
     def close(self, run: int) -> None:
-        self._free.append(self._offsets.pop(run))
+        self._free.append(offset := self._offsets.pop(run))
+        _WORD.pack_into(self._memory, offset + _JOBS, 0)

@@ -10,6 +10,7 @@ from gpusched_worker.execution import Download, Execution
 from gpusched_worker.kernels import Launcher
 from gpusched_worker.lanes import Lane
 from gpusched_worker.layout import Layout, Span
+from gpusched_worker.overruns import number_for
 from gpusched_worker.work import Resources, Steps
 
 _NOWHERE = Span(0, 0, 0)
@@ -24,13 +25,15 @@ class ShardExecution(Execution):
 
     def perform(self) -> Steps[Measured]:
         measured = yield from super().perform()
-        address, where = shard_table.NOTE.unpack(self.shared.board.finding(self.id))
+        address, where = shard_table.NOTE.unpack(
+            self.shared.board.finding(self.id, shard_table.NOTE.size)
+        )
         if address:
             raise self._error_for(*shard_table.untagged(address), *divmod(where, 2))
         return measured
 
     def lay_out(self) -> Layout:
-        layout = Layout([self._run.jobs[0].arrays], largest_joined=-1)
+        layout = Layout([self._run.jobs[0].arrays], joins=False)
         staged = iter(layout.spans.copy())
         for window in self._shard.windows:
             trial = layout.add_scratch(window.end - window.start) if window.is_trial else None
@@ -48,7 +51,7 @@ class ShardExecution(Execution):
                 downloads.append((span, offset, size, target))
         return downloads
 
-    def before_launches(self, launcher: Launcher, layout: Layout) -> bool:
+    def before_launches(self, launcher: Launcher, layout: Layout) -> None:
         shard, checked = self._shard, list[tuple[int, int, Rows]]()
         for window, span in zip(shard.windows, self._spans, strict=True):
             part = window.part
@@ -67,13 +70,15 @@ class ShardExecution(Execution):
         )
         source = address_of_bytes(self._table)
         self.device.copy(kernel.shard_table, source, len(self._table), self.stream)
-        return True
 
-    def after_launches(self) -> bool:
+    def after_launches(self) -> None:
         if self._shard.is_checked:
             finding = self.shared.board.finding_address(self.id)
             self.device.copy(finding, self._note.address, shard_table.NOTE.size, self.stream)
-        return self._shard.is_checked
+
+    def resident_guards(self, index: int, launcher: Launcher) -> list[bytes]:
+        written = (w for w in self._shard.windows if w.resident and w.is_written and not w.is_trial)
+        return [launcher.guard_of(w.resident, 0, number_for(w.part.pointers[0])) for w in written]
 
     def _error_for(self, index: int, offset: int, block: int, writes: int) -> Error:
         parts = [window.part for window in self._shard.windows if window.part.rows]

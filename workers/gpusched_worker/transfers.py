@@ -43,7 +43,10 @@ class Transfer(_Copy):
         run, upload, download = self._run, 0.0, 0.0
         (job,) = run.jobs
         if job.arrays:
-            (home,), (offset, size, source, target) = run.homes.values(), ARRAY.unpack(job.arrays)
+            (home,), (offset, size, source, target, *_) = (
+                run.homes.values(),
+                ARRAY.unpack(job.arrays),
+            )
             if not 0 <= offset - home.start <= home.size - size:
                 raise ProtocolError("A copy reaches past the end of its resident array.")
             resident = (yield from self.addresses([home]))[0] + offset - home.start

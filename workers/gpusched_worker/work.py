@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import TypeVar
 
-from gpusched.errors import OutOfMemory, Unavailable
+from gpusched.errors import Crowded, Unavailable
 from gpusched.protocol.jobs import ABANDONED, Home, Measured
+from gpusched.protocol.messages import Problem
 from gpusched_worker.device import Device, Event
 from gpusched_worker.kernels import Kernels
 from gpusched_worker.lanes import Lane
@@ -20,7 +21,7 @@ from gpusched_worker.progress import Board
 T = TypeVar("T")
 Steps = Generator[None, None, T]  # it yields wherever it would have to wait
 LARGE_COPY_BYTES = 1 << 20
-_PATIENCE_SECONDS = 5.0  # for memory, which idle contexts give back sooner than this
+PATIENCE_SECONDS = 0.5  # for a crowded card, before the scheduler may try another
 
 
 class Bounced(Exception):
@@ -54,11 +55,14 @@ class Resources:
 
 
 class Work:
-    def __init__(self, shared: Resources, lane: Lane, run: int) -> None:
+    def __init__(
+        self, shared: Resources, lane: Lane, run: int, jobs: int = 1, timeout: float = 0.0
+    ) -> None:
         self.shared, self.device, self.mappings = shared, shared.device, shared.mappings
         self.lane, self.stream, self.id = lane, lane.stream, run
         self.has_effects = False
-        self._word = shared.board.open(run)
+        self._word = shared.board.open(run, jobs, timeout)
+        self.overruns: dict[int, Problem] = {}  # by the job's index
         self._is_printing = False
 
     def perform(self) -> Steps[Measured]:
@@ -95,8 +99,8 @@ class Work:
         while True:
             try:
                 return allocate()
-            except OutOfMemory:
-                deadline = deadline or monotonic() + _PATIENCE_SECONDS
+            except Crowded:
+                deadline = deadline or monotonic() + PATIENCE_SECONDS
                 if retry > deadline:
                     raise
             self.device.trim()

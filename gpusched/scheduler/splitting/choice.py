@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 from itertools import pairwise
-from math import prod
+from math import inf, prod
 
 from msgspec.structs import replace
 
@@ -17,6 +17,7 @@ _SHARD_SECONDS, _JOIN_SECONDS = 100e-6, 300e-6  # for each worker, until it has 
 _WORTH_A_TRIAL = 10  # overheads: a shorter job runs unsplit once, since it may not fill a card
 _PIPELINED_BYTES, _SHARD_BYTES = 16 << 20, (4 << 20, 24 << 20)
 _DEPTH, _PIPELINE_DEPTH = 2, 4
+_SHORT_SECONDS = 0.1
 _TOLERATED_IMBALANCE, _JOBS_TO_REPAY_A_MOVE = 0.08, 20
 
 
@@ -91,6 +92,8 @@ class Choice:
             for worker, (start, end) in zip(workers, pairwise(borders), strict=True)
         ]
         depth = _PIPELINE_DEPTH if job.bytes_a_slice(resident=False) else _DEPTH
+        if job.launch.timeout and min(known.values(), default=inf) > _SHORT_SECONDS:
+            depth = 1  # so that each shard knows how much time is left
         return Dealer(shares, depth, is_fixed)
 
     def _share(self, worker: Worker, start: int, end: int, most: int, workers: int) -> Share:

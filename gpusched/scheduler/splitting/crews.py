@@ -5,8 +5,6 @@ from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from msgspec.structs import replace
-
 from gpusched.errors import ProtocolError
 from gpusched.protocol.jobs import MAX_STDOUT, Job, Launch, Measured
 from gpusched.protocol.messages import Failed, Finished, Problem
@@ -71,9 +69,10 @@ def see_through(state: State, crew: Crew, work: Steps[Tally | None]) -> Steps[No
         problem = halt.problem
     except MALFORMED as error:
         problem = Problem.of(ProtocolError(f"A split job is malformed: {error!r}."))
-    yield from stand_down(state, crew)
+    yield from stand_down(state, crew, stops_running=True)
     del owner.crews[task]
     if problem:
+        problem = task.failure.problem if task.failure else problem
         if crew.has_effects:
             endings.spoil(task, problem.message)
         endings.fail(state, owner, task, problem)
@@ -120,13 +119,6 @@ def add(
     return job.id
 
 
-def unpin(crew: Crew, worker: int) -> None:
-    """Its jobs for a lost worker may run on any other."""
-    for task in crew.tasks.values():
-        if task.launch.devices == (worker,):
-            task.launch = replace(task.launch, devices=crew.task.launch.devices)
-
-
 def next_news(crew: Crew) -> Steps[Finished]:
     while True:
         # A plan hears of a cancel between repeats.
@@ -146,9 +138,9 @@ def all_news(crew: Crew) -> Steps[list[Finished]]:
     return finished
 
 
-def stand_down(state: State, crew: Crew) -> Steps[None]:
+def stand_down(state: State, crew: Crew, stops_running: bool = False) -> Steps[None]:
     """Until none of its jobs is left."""
-    endings.cancel(state, crew, list(crew.tasks))
+    endings.cancel(state, crew, list(crew.tasks), stops_running)
     while crew.tasks:
         yield
     crew.news.clear()

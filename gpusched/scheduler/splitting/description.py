@@ -16,6 +16,7 @@ from gpusched.protocol.jobs import (
     Job,
     Launch,
     aligned,
+    array_row,
 )
 from gpusched.protocol.splits import Part, Shard, Split, Window
 from gpusched.ranges import Range
@@ -30,6 +31,7 @@ class Operand:
     source: int = 0
     target: int = 0
     counter: int = 0  # the place of its count of staged bytes
+    guard: int = 0
 
     @property
     def is_private(self) -> bool:
@@ -70,19 +72,19 @@ class Description:
         self._tables = [(rows[row], offsets) for row, offsets in extras.tables]
         self.has_extras = bool(extras.tables or extras.textures)
         counters = {rows[row][0]: counter for row, counter, _ in extras.arriving}
-        places = {at: (source, target) for at, _, source, target in rows}
+        places = {at: (source, target, guard) for at, _, source, target, guard, _ in rows}
         self.operands = []
         for part in split.parts:
             if (at := part.pointers[0]) in places:
-                source, target = places[at]
+                source, target, guard = places[at]
                 access = READ * (source > 0) | WRITE * (target > 0)
-                operand = Operand(part, access, None, source, target, counters.get(at, 0))
+                operand = Operand(part, access, None, source, target, counters.get(at, 0), guard)
             else:
                 uses = [use for use in job.resident if use[0] in part.pointers]
-                operand = Operand(part, 0, arrays[uses[0][1]])
+                operand = Operand(part, 0, array := arrays[uses[0][1]], guard=array.guard)
                 for *_, access in uses:
                     operand.access |= access
-                if operand.array and operand.array.size != part.size:
+                if array.size != part.size:
                     raise ValueError(part.name)
             self.operands.append(operand)
 
@@ -104,14 +106,16 @@ class Description:
     def bytes_on_each(self) -> int:
         """What every worker needs, however small its share. Merging takes two more copies."""
         sizes = (
-            2 * o.part.rows.halo if o.part.rows else aligned(o.part.size) * (1 + 2 * o.is_private)
+            2 * o.part.rows.halo
+            if o.part.rows
+            else aligned(o.part.size + o.guard) * (1 + 2 * o.is_private)
             for o in self.operands
         )
         return sum(sizes) + self.launch.heap
 
     def kept(self, number: int) -> Fixed | None:
         kept = [operand for operand in self.operands if operand.is_kept]
-        rows = b"".join(ARRAY.pack(o.part.pointers[0], o.part.size, o.source, 0) for o in kept)
+        rows = b"".join(array_row(o.part.pointers[0], o.part.size, o.source, 0) for o in kept)
         arriving = tuple(a for row, o in enumerate(kept) for a in o.arriving(row, 0))
         return (
             Fixed(number, rows, sum(aligned(o.part.size) for o in kept), arriving) if kept else None
@@ -131,7 +135,7 @@ class Description:
             if not operand.is_kept
         ]
         for row, offsets in self._tables:
-            extras.tables.append((_add_row(job, *row), offsets))
+            extras.tables.append((_add_row(job, *row[:4]), offsets))
         kept = enumerate((o for o in self.operands if o.is_kept), len(job.arrays) // ARRAY.size)
         extras.aliases = [(at, row) for row, operand in kept for at in operand.part.pointers[1:]]
         extras.shard = Shard(axis, slices[0], launch.grid, windows, is_checked)
@@ -165,15 +169,16 @@ class Description:
             made.arrays.append((array, READ | WRITE if writes and not is_trial else READ))
             made.reaches[array] = Reach(used, own)
             made.job.memory += aligned(used[1] - used[0]) * is_trial
-            return Window(part, *used, own, array.id, is_trial)
+            return Window(part, *used, own, array.id, is_trial, writes)
         source = operand.source and operand.source + used[0]
         target = 0 if is_trial else operand.target and operand.target + used[0]
-        row = _add_row(made.job, part.pointers[0], used[1] - used[0], source, target)
+        guard = operand.guard * (writes and used[1] == part.size)
+        row = _add_row(made.job, part.pointers[0], used[1] - used[0], source, target, guard)
         extras.arriving += operand.arriving(row, used[0])
         return Window(part, *used, own)
 
 
-def _add_row(job: Job, at: int, size: int, source: int, target: int) -> int:
-    job.arrays += ARRAY.pack(at, size, source, target)
-    job.memory += aligned(size)
+def _add_row(job: Job, at: int, size: int, source: int, target: int, guard: int = 0) -> int:
+    job.arrays += array_row(at, size, source, target, guard)
+    job.memory += aligned(size + guard)
     return len(job.arrays) // ARRAY.size - 1

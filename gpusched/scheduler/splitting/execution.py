@@ -1,13 +1,16 @@
 """One split job, from its trials to the joining of its results."""
 
+from collections import defaultdict
+from math import isnan
+
 from msgspec.structs import replace
 
-from gpusched.errors import DataLost, HaloWritten, SplitError, Unavailable
+from gpusched.errors import DataLost, HaloWritten, JobTimeout, Unavailable
 from gpusched.protocol.jobs import WRITE
 from gpusched.protocol.messages import Problem
 from gpusched.protocol.splits import ShardTimes
 from gpusched.ranges import Range
-from gpusched.scheduler import storage
+from gpusched.scheduler import blame, storage
 from gpusched.scheduler.costs import Speeds
 from gpusched.scheduler.splitting import crews
 from gpusched.scheduler.splitting.choice import Choice
@@ -33,15 +36,19 @@ def run_split(
             problem = halt.problem
         finally:
             attempt.privates.release()
-        yield from crews.stand_down(state, crew)
         is_halo = problem.kind == HaloWritten.__name__
-        choice.pace.writes_halo |= is_halo and job.merge_halo_writers()
-        is_mendable = choice.pace.writes_halo if is_halo else problem.kind in _PASSING
+        is_mendable = job.merge_halo_writers() if is_halo else problem.kind in _PASSING
+        choice.pace.writes_halo |= is_halo and is_mendable
         workers = [worker for worker in workers if worker.id in state.workers]
         if attempt.has_effects or not (is_mendable and attempts_left and workers):
-            raise Halt(Problem(SplitError.__name__, problem.message) if is_halo else problem)
+            raise Halt(_timeout_of(job) if problem.kind == JobTimeout.__name__ else problem)
+        yield from crews.stand_down(state, crew)
         choice.forget_cut()
     return None
+
+
+def _timeout_of(job: Description) -> Problem:
+    return Problem.of(blame.timeout_error(job.kernel.name, job.launch.timeout))
 
 
 class _Attempt:
@@ -53,6 +60,7 @@ class _Attempt:
         self._is_checked, self.has_effects = choice.needs_check, False
         kernel = job.split.checked if self._is_checked else job.split.kernel
         self._launch = replace(job.launch, kernel=kernel, fixed=job.kept(next(state.ids)))
+        self._spent: dict[int, float] = defaultdict(float)  # in kernels, by worker
         self.privates = Privates(state, crew, job)
 
     def run(self, tally: Tally) -> Steps[None]:
@@ -102,6 +110,10 @@ class _Attempt:
             # The stages overlap. A worker's first upload also brings the arrays that it keeps.
             is_first = self._launch.fixed and not any(t.device == news.device for t, _ in done)
             seconds = max(times.kernel, times.download, 0.0 if is_first else times.upload)
+            if self._launch.timeout and not isnan(times.kernel):
+                self._spent[news.device] += times.kernel
+                if self._spent[news.device] >= self._launch.timeout:
+                    raise Halt(_timeout_of(self._job))
             if slices := dealer.finish(news.jobs[0], seconds, state.now):
                 done.append((crews.times_of(news, *slices), news.measured.stdout))
         done.sort(key=lambda each: each[0].first)
@@ -110,7 +122,8 @@ class _Attempt:
     def _add(self, share: Share, slices: Range, privates: dict[Operand, Array] | None) -> int:
         worker = self._state.workers.get(share.worker)
         devices = (share.worker,) if worker and worker.up else self._job.launch.devices
-        launch = replace(self._launch, devices=devices)
+        timeout = self._launch.timeout and self._launch.timeout - self._spent[share.worker]
+        launch = replace(self._launch, devices=devices, timeout=timeout)
         made, speeds = self._job.shard(launch, slices, privates, self._is_checked), Speeds()
         if share.seconds:
             speeds.learn(share.worker, share.seconds * (slices[1] - slices[0]), 0.0)

@@ -2,7 +2,16 @@
 
 import struct
 
-from gpusched.protocol.jobs import ARRAY, READ, TRANSFER, WRITE, Extras, Job, Launch, aligned
+from gpusched.protocol.jobs import (
+    READ,
+    TRANSFER,
+    WRITE,
+    Extras,
+    Job,
+    Launch,
+    aligned,
+    array_row,
+)
 from gpusched.protocol.splits import Helper
 from gpusched.scheduler import storage
 from gpusched.scheduler.splitting import crews
@@ -26,7 +35,9 @@ class Privates:
             is_first, made = not self._by_worker, self._by_worker.setdefault(worker, {})
             for operand in self._operands:
                 number = -next(self._state.ids)
-                made[operand] = storage.new_array(self._crew.owner, number, operand.part.size)
+                made[operand] = storage.new_array(
+                    self._crew.owner, number, operand.part.size, operand.guard
+                )
                 if operand.access & READ and (is_first or not operand.part.is_sum):
                     self._fill(made[operand], operand, worker)
         return self._by_worker[worker]
@@ -64,7 +75,7 @@ class Privates:
     def _transfer(
         self, worker: int, array: Array, access: int, job: Job, source: int, target: int
     ) -> None:
-        job.arrays = ARRAY.pack(0, array.size, source, target)
+        job.arrays = array_row(0, array.size, source, target)
         launch = Launch(TRANSFER, devices=(worker,), heap=self._job.launch.heap)
         crews.add(self._state, self._crew, job, launch, [(array, access)])
 
@@ -84,7 +95,7 @@ class Privates:
         if original and original.array:
             uses.append((_ORIGINAL, original.array, READ))
         elif original:
-            job.arrays = ARRAY.pack(_ORIGINAL, into.size, original.source, 0)
+            job.arrays = array_row(_ORIGINAL, into.size, original.source, 0)
             job.memory = aligned(into.size)
         job.resident = tuple((at, array.id, access) for at, array, access in uses)
         launch = Launch(

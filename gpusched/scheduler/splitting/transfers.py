@@ -1,6 +1,6 @@
 """`get` and `set` for a resident array that lies in pieces, or that no one device could hold."""
 
-from gpusched.protocol.jobs import ARRAY, READ, WRITE, Extras, Job, Launch
+from gpusched.protocol.jobs import ARRAY, READ, WRITE, Extras, Job, Launch, array_row
 from gpusched.ranges import Range, Ranges
 from gpusched.scheduler import storage
 from gpusched.scheduler.splitting import crews
@@ -12,7 +12,7 @@ _LARGEST_PIECE = 1 << 30
 
 def transfer(state: State, crew: Crew) -> Steps[Tally]:
     task = crew.task
-    ((array, _),), (offset, size, source, target) = task.arrays, ARRAY.unpack(task.job.arrays)
+    ((array, _),), (offset, size, source, target, *_) = task.arrays, ARRAY.unpack(task.job.arrays)
     if offset + size > array.size:
         raise ValueError("past the end of its resident array")
     pieces = _pieces(state, array, (offset, offset + size))
@@ -22,7 +22,7 @@ def transfer(state: State, crew: Crew) -> Steps[Tally]:
         storage.clear(array)
     for (start, end), worker in pieces:
         done = start - offset
-        row = ARRAY.pack(start, end - start, source and source + done, target and target + done)
+        row = array_row(start, end - start, source and source + done, target and target + done)
         job = Job(0, 0, b"", row, 0, (), Extras(arriving=[(0, c, done) for _, c, _ in counters]))
         launch = Launch(task.launch.kernel, devices=(worker.id,) if worker else None)
         reaches = {array: Reach((start, end), (start, end))}

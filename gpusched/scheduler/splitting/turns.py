@@ -85,7 +85,10 @@ def _run(
 def _runs_as_graph(state: State, client: Client, task: Task, plan: LoadPlan) -> bool:
     """Where each step is known to be faster unsplit, and one device can hold all their arrays."""
     found = (_choose(state, client, task, step, plan.launches[step.launch]) for step in plan.steps)
-    is_whole = all(not each[2] and each[1].pace.whole.seconds for each in found if each)
+    is_timed = any(launch.timeout for launch in plan.launches)
+    is_whole = not is_timed and all(
+        not each[2] and each[1].pace.whole.seconds for each in found if each
+    )
     return is_whole and any(placement.suits(task, worker) for worker in state.workers.values())
 
 

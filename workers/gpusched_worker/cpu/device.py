@@ -9,19 +9,23 @@ from time import perf_counter
 from gpusched.config import HOST_MEMORY
 from gpusched.errors import LaunchError, OutOfMemory
 from gpusched.protocol.devices import DeviceInfo, Limits
-from gpusched.protocol.jobs import ALIGNMENT, Launch, Texture, aligned
+from gpusched.protocol.jobs import ALIGNMENT, MAX_GUARD_BYTES, Launch, Texture, aligned
 from gpusched.protocol.kernels import CPU_TARGET, Binary
-from gpusched.protocol.memory import address_of, create_segment
+from gpusched.protocol.memory import address_of, address_of_bytes, create_segment
 from gpusched_worker import shard_table
-from gpusched_worker.device import Event, Stream
+from gpusched_worker.device import GUARD, GUARD_PATTERN, Event, Stream
+from gpusched_worker.known_answer import stirred
 
 _STACK_BYTES = 1 << 20  # twice what a card allows a thread; untouched pages cost nothing
 _KEPT_FREE_BYTES = 1 << 30
 _TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # mallopt's parameters
+_PATTERN = GUARD_PATTERN.to_bytes(8, "little") * ((MAX_GUARD_BYTES + 2 * ALIGNMENT) // 8)
+_PATTERN_ADDRESS = address_of_bytes(_PATTERN)
 _libc = ctypes.CDLL(None)
 _libc.aligned_alloc.restype = ctypes.c_void_p
 _libc.aligned_alloc.argtypes = ctypes.c_size_t, ctypes.c_size_t
 _libc.mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+_libc.memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 _libc.free.argtypes = _libc.dlclose.argtypes = (ctypes.c_void_p,)
 
 
@@ -74,6 +78,8 @@ class CpuGraph:
 
 
 class CpuDevice:
+    is_sanitized = False
+
     def __init__(self) -> None:
         memory = HOST_MEMORY // 2
         self.info = DeviceInfo("CPU", "cpu", "", CPU_TARGET, memory, memory, Limits(), peers=("",))
@@ -122,6 +128,20 @@ class CpuDevice:
 
     def write_word(self, address: int, value: int, stream: Stream) -> None:
         ctypes.c_uint32.from_address(address).value = value
+
+    def arm(self, guards: bytes, stream: Stream) -> None:
+        for address, size, _, _ in GUARD.iter_unpack(guards):
+            ctypes.memmove(address, _PATTERN_ADDRESS + address % 8, size)
+
+    def check(self, guards: bytes, overruns: int, stream: Stream) -> None:
+        for address, size, job, number in GUARD.iter_unpack(guards):
+            if _libc.memcmp(address, _PATTERN_ADDRESS + address % 8, size):
+                ctypes.c_uint16.from_address(overruns + 2 * job).value = number
+
+    def stir(self, address: int, count: int, stream: Stream) -> None:
+        """The host's arithmetic needs no test. Its copies get one."""
+        words = (ctypes.c_uint32 * count).from_address(address)
+        words[:] = [*map(stirred, words)]
 
     def record_graph(self, enqueue: Callable[[], None], stream: Stream) -> CpuGraph:
         return CpuGraph(enqueue)

@@ -38,10 +38,7 @@ def open_card(name: str) -> Any:
     cards = _visible_cards()
     for index, card in enumerate(cards):
         if name in (str(index), _uuid(card)):
-            result, context = driver.cuDevicePrimaryCtxRetain(card)
-            if result:
-                raise Unavailable(f"it gives no context: {describe(result)}")
-            checked(driver.cuCtxSetCurrent(context))
+            checked(driver.cuCtxSetCurrent(checked(driver.cuDevicePrimaryCtxRetain(card))))
             return card
     visible = ", ".join(f"cuda:{index} ({_uuid(card)})" for index, card in enumerate(cards))
     raise Unavailable(f"there is no such card. The visible ones are {visible}.")

@@ -8,6 +8,7 @@ from gpusched.errors import LaunchError, OutOfMemory
 from gpusched.protocol.jobs import Texture
 from gpusched.protocol.kernels import Binary
 from gpusched_worker.cuda import cards, slabs
+from gpusched_worker.cuda.builtin import Builtins
 from gpusched_worker.cuda.calls import checked, error_for
 from gpusched_worker.cuda.graph import CudaGraph
 from gpusched_worker.cuda.module import CudaModule
@@ -21,12 +22,13 @@ _LIMITS = driver.CUlimit
 
 
 class CudaDevice:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, is_sanitized: bool) -> None:
+        self.is_sanitized = is_sanitized
         card = cards.open_card(name)
         self.info = cards.read_info(card)
         self._card = int(card)
         self._limits: dict[int, int] = {}
-        self._textures = Textures()
+        self._textures, self._builtins = Textures(), Builtins()
         self._pool = checked(driver.cuDeviceGetDefaultMemPool(card))
         keep = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
         checked(driver.cuMemPoolSetAttribute(self._pool, keep, driver.cuuint64_t(2**64 - 1)))
@@ -84,6 +86,15 @@ class CudaDevice:
 
     def write_word(self, address: int, value: int, stream: Stream) -> None:
         checked(driver.cuStreamWriteValue32(stream, address, value, 0))
+
+    def arm(self, guards: bytes, stream: Stream) -> None:
+        self._builtins.guard(guards, 0, stream)
+
+    def check(self, guards: bytes, overruns: int, stream: Stream) -> None:
+        self._builtins.guard(guards, overruns, stream)
+
+    def stir(self, address: int, count: int, stream: Stream) -> None:
+        self._builtins.stir(address, count, stream)
 
     def record_graph(self, enqueue: Callable[[], None], stream: Stream) -> CudaGraph:
         return CudaGraph(enqueue, stream)

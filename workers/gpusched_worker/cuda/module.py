@@ -18,6 +18,12 @@ _DYNAMIC_SHARED = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHAR
 class CudaModule:
     def __init__(self, binary: Binary, device: DeviceInfo) -> None:
         self._name, self._device = binary.info.name, device
+        threads = device.limits.processors * device.limits.threads_per_processor
+        if binary.info.local_bytes * threads > 0.9 * device.memory:  # waiting would never help
+            raise LaunchError(
+                f"{self._name} has {binary.info.local_bytes:,} bytes of local arrays, and "
+                f"{device.name} has no room for those of the {threads:,} threads that it can hold."
+            )
         self._module = checked(driver.cuModuleLoadData(binary.image))
         self._function = checked(driver.cuModuleGetFunction(self._module, binary.symbol.encode()))
         self._shared_allowed = checked(driver.cuFuncGetAttribute(_DYNAMIC_SHARED, self._function))

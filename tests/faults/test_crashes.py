@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import gpusched as gs
-from support import A_WHILE, children, eventually, floats, saxpy_over, spinner
+from benchmarks.chaos import chaos
+from support import A_WHILE, children, eventually, floats, is_running, saxpy_over, spinner
 
 
 def test_exactly_the_guilty_job_fails(client):
@@ -17,7 +18,7 @@ def test_exactly_the_guilty_job_fails(client):
 
 
 @pytest.mark.parametrize(
-    ("statement", "cause"), [("assert(*o == 5)", r"\*o == 5"), ("__trap()", "trap")]
+    ("statement", "cause"), [("assert(*o == 5)", r"source\.cu:1.*\*o == 5"), ("__trap()", "trap")]
 )
 def test_asserts_and_traps(client, statement, cause):
     with pytest.raises(gs.KernelFault, match=cause):
@@ -45,3 +46,32 @@ def test_a_killed_worker_is_replaced_and_its_job_runs_again(device):
         os.kill(worker, signal.SIGKILL)
         assert job.result()["count"][0] == 2
         eventually(lambda: client.devices()[0].pid != worker)
+
+
+@pytest.mark.parametrize("victim", ["worker", "context"])
+def test_a_frozen_process_is_replaced_and_a_long_kernel_is_not(alone, victim):
+    spin, resident, worker = spinner(alone), alone.put([7], "i4"), alone.devices()[0].pid
+    assert resident.get()[0] == 7
+    (context,) = children(worker)
+    if victim == "context":
+        spin(8 * A_WHILE, [1])
+        assert children(worker) == [context]
+    os.kill(worker if victim == "worker" else context, signal.SIGSTOP)
+    if victim == "worker":
+        eventually(lambda: alone.devices()[0].pid != worker)
+    assert spin(0, [1])["count"][0] == 2
+    assert not is_running(context)
+    assert resident.get()[0] == 7
+
+
+def test_a_worker_that_dies_as_it_restarts_is_tried_again(alone):
+    for _ in range(2):
+        worker = alone.devices()[0].pid
+        os.kill(worker, signal.SIGKILL)
+        eventually(lambda worker=worker: alone.devices()[0].pid != worker)
+    assert spinner(alone)(0, [1])["count"][0] == 2
+    assert alone.devices()[0].state == "ready"
+
+
+def test_a_short_chaos_run(device):
+    assert "none lost" in chaos([device, device], jobs=3000, blows=8)

@@ -1,0 +1,61 @@
+"""All the devices' workers."""
+
+from collections.abc import Callable
+
+from gpusched.config import Config, has_cards
+from gpusched.daemon.loop import Loop, log
+from gpusched.daemon.workers import Context, Worker
+from gpusched.protocol import messages
+from gpusched.scheduler import events
+
+
+class Fleet:
+    def __init__(
+        self, loop: Loop, address: str, config: Config, tell: Callable[[events.Event], None]
+    ) -> None:
+        self.loop, self.address, self.config, self.tell = loop, address, config, tell
+        self.contexts: dict[int, Context] = {}
+        self._waiting: list[Callable[[], None]] | None = []
+        # Only CUDA can count the cards, so the first card's context is asked.
+        self._counting = config.devices is None and has_cards()
+        devices = config.devices
+        if devices is None:
+            devices = ["cuda:0" if self._counting else "cpu"]
+            if not self._counting:
+                log.warning("No NVIDIA card is visible, so kernels run on the CPU device.")
+        self.workers = [Worker(self, index, device) for index, device in enumerate(devices)]
+        self.on_settled(0)
+
+    def sharing(self, device: str) -> int:
+        """How many workers divide this device's memory."""
+        return sum(worker.device == device for worker in self.workers) if device != "cpu" else 1
+
+    def when_started(self, callback: Callable[[], None]) -> None:
+        """Call back once every device has opened, or has failed to."""
+        if self._waiting is None:
+            callback()
+        else:
+            self._waiting.append(callback)
+
+    def on_settled(self, visible_cards: int) -> None:
+        if self._counting and visible_cards:
+            self._counting = False
+            self.workers += [Worker(self, card, f"cuda:{card}") for card in range(1, visible_cards)]
+        if all(worker.status.state != "starting" for worker in self.workers):
+            waiting, self._waiting = self._waiting or [], None
+            for callback in waiting:
+                callback()
+
+    def open_context(self, action: events.OpenContext) -> None:
+        context = self.contexts[action.context] = self.workers[action.worker].take_context(
+            action.debug
+        )
+        context.id, context.user = action.context, action.user
+
+    def close_context(self, action: events.CloseContext) -> None:
+        if context := self.contexts.get(action.context):
+            context.worker.send(messages.StopContext(context.token))
+
+    def stop_run(self, action: events.StopRun) -> None:
+        if context := self.contexts.get(action.context):
+            context.worker.send(messages.StopRun(context.token, action.run, action.seconds))

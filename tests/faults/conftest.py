@@ -1,0 +1,10 @@
+import pytest
+
+import gpusched as gs
+
+
+@pytest.fixture
+def alone(device):
+    """A daemon of the test's own, whose one worker has one context."""
+    with gs.local([device], spare_context=False, frozen_seconds=2) as client:
+        yield client

@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+
+import gpusched as gs
+from support import INDEX, SAXPY, floats, saxpy_over
+
+UNGUARDED = SAXPY.replace("if (i < n) y[i] += a * x[i]", "y[i] += a * x[0]")
+PAST_Y = "saxpy wrote past the end of y"
+
+
+@pytest.mark.parametrize("n", [1, 1000, 100_001])
+def test_a_missing_index_check_names_the_parameter_even_if_it_adds_zero(client, n):
+    saxpy, ordinary = client.kernel(UNGUARDED).over(n), np.ones(n, "f4")
+    for y in (ordinary, gs.out(n), client.empty(n, "f4"), client.zeros(n, "f4")):
+        with pytest.raises(gs.KernelFault, match=PAST_Y):
+            saxpy(0, floats(1), y, n)
+    assert (ordinary == 1).all()
+
+
+def test_one_byte_past_a_member_of_a_struct(client):
+    source = "struct P { char* a; char* b; }; __global__ void k(P p) { p.a[2] = p.b[3] = 0; }"
+    with pytest.raises(gs.KernelFault, match=r"past the end of p\.b\. "):
+        client.kernel(source)[1, 1]((gs.out(3), gs.out(3)))
+
+
+def test_only_the_guilty_job_of_a_batch_fails(client):
+    fill = client.kernel("__global__ void k(int* o, int n, int v) { while (n--) o[n] = v; }")[1, 1]
+    items = [{"n": 60 if v == 700 else 8, "v": v} for v in range(1000)]
+    results = list(fill.map(items, o=gs.out(8), return_errors=True))
+    assert isinstance(results.pop(700), gs.KernelFault)
+    assert [set(r["o"]) for r in results] == [{v} for v in range(1000) if v != 700]
+
+
+def test_in_a_chain_it_spoils_only_its_own_array_and_what_follows(client):
+    good, bad = saxpy_over(client, 100), client.kernel(UNGUARDED).over(100)
+    x, y, z = client.put(np.ones(100, "f4")), client.zeros(100, "f4"), client.zeros(100, "f4")
+    for _ in range(3):
+        good(0, x, y, 100)
+    jobs = [(bad if i == 150 else good).submit(1, x, (y, z)[i % 2], 100) for i in range(300)]
+    failed = [i for i, job in enumerate(jobs) if job.exception()]
+    assert failed == list(range(150, 300, 2))
+    assert str(jobs[150].exception()).startswith(PAST_Y)
+    assert (z.get() == 150).all()
+    with pytest.raises(gs.DataLost):
+        y.get()
+
+
+def test_in_a_plan_and_in_a_split_job(client):
+    bad, x = client.kernel(UNGUARDED).over(1000), floats(1)
+    with client.plan() as plan:
+        bad(1, x, client.zeros(1000, "f4"), 1000)
+    with pytest.raises(gs.KernelFault, match=PAST_Y):
+        plan.run(3)
+    for access in ({}, {"y": gs.rows()}):
+        with pytest.raises(gs.KernelFault, match=f"{PAST_Y}|row 1,0.. of y, which has 1,000"):
+            bad.options(shards=2).split(**access)(1, x, gs.out(1000), 1000)
+
+
+@pytest.mark.parametrize("statement", ["o[i] = 1;", "o[i << 40] = 1;"])
+def test_debug_gives_the_source_line_where_it_can(client, statement):
+    from gpusched_worker.supervision import find_sanitizer
+
+    debug = client.kernel(f"__global__ void k(int* o) {{\n{INDEX}\n{statement}\n}}")[1, 32].options(
+        debug=True
+    )
+    assert client.kernel(SAXPY).over(1).options(debug=True)(2, [1], [1], 1)["y"][0] == 3
+    has_lines = client.devices()[0].kind == "cuda" and find_sanitizer()
+    with pytest.raises(
+        gs.KernelFault, match=r"source\.cu:3" if has_lines else "past the end|sanitizer"
+    ):
+        debug(gs.out(20))

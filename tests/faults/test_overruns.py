@@ -69,3 +69,16 @@ def test_debug_gives_the_source_line_where_it_can(client, statement):
         gs.KernelFault, match=r"source\.cu:3" if has_lines else "past the end|sanitizer"
     ):
         debug(gs.out(20))
+
+
+def test_an_overrun_that_depends_on_the_data_is_found_among_repeated_jobs(client):
+    source = """
+    __global__ void count(int* n) { *n += 1; }
+    __global__ void follow(int* n) { if (*n == 200) n[1] = 0; }"""
+    launches, n = (
+        [client.kernel(source, k)[1, 1] for k in ("count", "follow")],
+        client.zeros(1, "i4"),
+    )
+    jobs = [launch.submit(n) for launch in launches * 300]
+    assert "follow wrote past the end of n" in str(jobs[399].exception())
+    assert all(job.exception() for job in jobs[399:])

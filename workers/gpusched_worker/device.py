@@ -94,7 +94,7 @@ class Device(Protocol):
         """Fill each GUARD with the pattern."""
 
     def check(self, guards: bytes, overruns: int, stream: Stream) -> None:
-        """Where one has changed, store its number in that pinned table of 16 bits for each job."""
+        """Mend those that have changed, and store their numbers in that pinned table, by job."""
 
     def stir(self, address: int, count: int, stream: Stream) -> None:
         """The known-answer kernel, on that many 32-bit words."""

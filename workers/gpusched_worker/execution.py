@@ -1,19 +1,20 @@
 """A run of kernel jobs: upload, launch, download."""
 
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from time import monotonic
 
 from gpusched.protocol.jobs import ALL_LAUNCHED, WRITE, Arriving, Extras, Fixed, Measured
 from gpusched.protocol.messages import Run
-from gpusched_worker.device import GUARD, Event
+from gpusched_worker.device import Event
 from gpusched_worker.kernels import Launcher
 from gpusched_worker.lanes import Lane
 from gpusched_worker.layout import Layout, Pointer, Span
-from gpusched_worker.overruns import describe, number_for
+from gpusched_worker.overruns import Guards
 from gpusched_worker.work import LARGE_COPY_BYTES, Kept, Resources, Steps, Work
 
 Download = tuple[Span, int, int, int]  # from how far in, how many bytes, and to which address
+Timed = tuple[int, Event, Event]  # how many jobs lie between two marks
 
 
 class Execution(Work):
@@ -21,7 +22,7 @@ class Execution(Work):
         super().__init__(shared, lane, run.run, len(run.jobs), run.launches[0].timeout)
         self._run = run
         self._allocations: list[int] = []
-        self._keeping_seconds, self._writes_in_place = 0.0, False
+        self._keeping_seconds, self._writes_in_place, self._downloads = 0.0, False, False
         self._textures: list[int] = []
         self._tables: list[array[int]] = []  # alive until their copies are done
 
@@ -61,6 +62,8 @@ class Execution(Work):
             self._upload_table(*table)
         for extra, pointers in extras:
             self._add_other_pointers(extra, pointers)
+        guards = Guards(self, jobs, launcher, layout)
+        guards.arm_own()
         uploaded = lane.mark() if size or extras else started
         if is_large:
             lane.hold("upload", uploaded)
@@ -72,7 +75,8 @@ class Execution(Work):
         self._writes_in_place = bool(run.homes) or any(
             stretch[-1] & WRITE for extra, _ in extras for stretch in extra.stretches
         )
-        timed = self._launch(launcher, layout, self._writes_in_place or run.launches[0].timeout > 0)
+        self._downloads = bool(downloads)
+        timed = self._launch(launcher, layout, guards, uploaded)
 
         download_started = ended = self.shared.computed[self.id]
         if downloads:
@@ -88,8 +92,7 @@ class Execution(Work):
                 lane.hold("download", ended)
         yield from self.until(ended)
         self.shared.board.note(self.id, len(jobs) + 1)
-        for index, number in self.shared.board.overruns(self.id).items():
-            self.overruns[index] = describe([(launcher.kernels[jobs[index].launch].info, number)])
+        self.overruns = guards.findings()
 
         return Measured(
             monotonic(),
@@ -146,81 +149,54 @@ class Execution(Work):
             else:
                 self.device.copy(span.address, source, span.size, self.stream)
 
-    def resident_guards(self, index: int, launcher: Launcher) -> list[bytes]:
-        uses = self._run.jobs[index].resident
-        return [
-            launcher.guard_of(n, index, number_for(at)) for at, n, access in uses if access & WRITE
-        ]
-
     def _launch(
-        self, launcher: Launcher, layout: Layout, is_tracked: bool
-    ) -> list[tuple[int, Event, Event]]:
-        """Gives how many jobs were timed together, and their marks, for each group of like jobs.
+        self, launcher: Launcher, layout: Layout, guards: Guards, mark: Event
+    ) -> list[Timed]:
+        """Like jobs are timed together, from `mark` if nothing comes between.
 
-        Only jobs that could not simply run again are tracked one by one, since that costs a third
-        as much as a launch.
+        Only jobs that could not simply run again, or that have a timeout, are tracked one by one,
+        since that costs a third as much as a launch.
         """
-        lane, jobs, has_waited = self.lane, self._run.jobs, bool(self._run.after)
+        lane, run, has_waited = self.lane, self._run, bool(self._run.after)
+        is_tracked = self._writes_in_place or run.launches[0].timeout > 0
         for gate in launcher.awaited:
             has_waited |= lane.queue_at(gate)
         self.before_launches(launcher, layout)
-        if not is_tracked:
-            if has_waited:  # or a cancel would take it for running
-                self.note_progress(ALL_LAUNCHED)
-            else:
-                self.shared.board.note(self.id, ALL_LAUNCHED)
-        timed, start = [], launcher.start
-        for first, end in self._guarded_together():
-            guards = self._guards(first, end, launcher, layout)
-            if guards:
-                self.device.arm(guards, self.stream)
-            if is_tracked:
-                self.note_progress(first + 1)
-            like, like_from, began = jobs[first], first, lane.mark()
-            for index in range(first, end):
-                job = jobs[index]
-                if job.parameters != like.parameters or job.launch != like.launch:
-                    timed.append((index - like_from, began, began := lane.mark()))
-                    like, like_from = job, index
-                if is_tracked and index > first:
-                    self.note_progress(index + 1)
-                start(job, layout.pointers[index])
-                self.has_effects = self._writes_in_place
-            timed.append((end - like_from, began, lane.mark()))
-            if guards:
-                self.device.check(guards, self.shared.board.overruns_address(self.id), self.stream)
+        if run.homes:
+            guards.arm_resident()
+            guards.before(0)
+        if is_tracked or has_waited:  # or a cancel would take it for running
+            self.note_progress(1 if is_tracked else ALL_LAUNCHED)
+        else:
+            self.shared.board.note(self.id, ALL_LAUNCHED)
+        if is_tracked or has_waited or launcher.gates or launcher.prints:
+            mark = lane.mark()
+
+        timed, start, like, first = list[Timed](), launcher.start, run.jobs[0], 0
+        for index, (job, pointers) in enumerate(zip(run.jobs, layout.pointers, strict=True)):
+            if (
+                job.parameters != like.parameters
+                or job.launch != like.launch
+                or job.resident != like.resident
+            ):
+                timed.append((index - first, mark, mark := lane.mark()))
+                like, first = job, index
+                if run.homes and guards.before(index):
+                    mark = lane.mark()
+            if is_tracked and index:
+                self.note_progress(index + 1)
+            start(job, pointers)
+            self.has_effects = self._writes_in_place
+        timed.append((len(run.jobs) - first, mark, mark := lane.mark()))
+        guards.after_all()
         self.after_launches()
         if is_tracked:
-            self.note_progress(len(jobs) + 1)
-        self.shared.computed[self.id] = ended = lane.mark()
+            self.note_progress(len(run.jobs) + 1)
+        is_awaited = is_tracked or launcher.gates or not self._downloads
+        self.shared.computed[self.id] = mark = lane.mark() if is_awaited else mark
         for gate in launcher.gates:
-            lane.hold(gate, ended)
+            lane.hold(gate, mark)
         return timed
-
-    def _guarded_together(self) -> Iterator[tuple[int, int]]:
-        """Like jobs overrun a resident array alike, so the first of them takes the blame."""
-        jobs, first = self._run.jobs, 0
-        if self._run.homes:
-            for index, job in enumerate(jobs):
-                like = jobs[first]
-                if (job.launch, job.parameters, job.resident) != (
-                    like.launch,
-                    like.parameters,
-                    like.resident,
-                ):
-                    yield first, index
-                    first = index
-        yield first, len(jobs)
-
-    def _guards(self, first: int, end: int, launcher: Launcher, layout: Layout) -> bytes:
-        guards = [
-            GUARD.pack(span.address + offset, size, index, number_for(at))
-            for index in range(first, end)
-            for span, offset, size, at in layout.guards[index]
-        ]
-        if self._run.homes:
-            guards += self.resident_guards(first, launcher)
-        return b"".join(guards)
 
     def _upload_table(self, pointers: list[Pointer], row: int, offsets: bytes, table: Span) -> None:
         at, span, start = pointers[row]

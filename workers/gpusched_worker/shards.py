@@ -10,7 +10,6 @@ from gpusched_worker.execution import Download, Execution
 from gpusched_worker.kernels import Launcher
 from gpusched_worker.lanes import Lane
 from gpusched_worker.layout import Layout, Span
-from gpusched_worker.overruns import number_for
 from gpusched_worker.work import Resources, Steps
 
 _NOWHERE = Span(0, 0, 0)
@@ -75,10 +74,6 @@ class ShardExecution(Execution):
         if self._shard.is_checked:
             finding = self.shared.board.finding_address(self.id)
             self.device.copy(finding, self._note.address, shard_table.NOTE.size, self.stream)
-
-    def resident_guards(self, index: int, launcher: Launcher) -> list[bytes]:
-        written = (w for w in self._shard.windows if w.resident and w.is_written and not w.is_trial)
-        return [launcher.guard_of(w.resident, 0, number_for(w.part.pointers[0])) for w in written]
 
     def _error_for(self, index: int, offset: int, block: int, writes: int) -> Error:
         parts = [window.part for window in self._shard.windows if window.part.rows]

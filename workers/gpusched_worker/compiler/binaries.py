@@ -128,7 +128,7 @@ class Precompiled:
             raise ValueError
         if int(header[2]) > int(self._target.removeprefix("sm_")):
             raise CompileError(f"{path} is PTX for sm_{header[2]}, and the card is {self._target}.")
-        return self._link(self.ptx.encode() + b"\0")
+        return nvrtc.assemble(path, self.ptx, self._target)
 
     def _link(self, code: bytes) -> bytes:
         libraries = [toolkit.device_runtime()] if b"LaunchDevice" in code else []

@@ -1,5 +1,6 @@
 """NVRTC and nvJitLink."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from gpusched_worker.compiler import toolkit
 
 _SUCCESS = nvrtc.nvrtcResult.NVRTC_SUCCESS
 _MAX_LOG_CHARACTERS = 20_000
+_SHARED_ARRAY = re.compile(r"\.shared \.align [1248] (\.b8 [\w$]+\[(\d+)\])")
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,15 @@ def compile_files(
         return Output(_text(_read(program, "PTX")), _read(program, "CUBIN"), log, symbol.decode())
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def assemble(path: str, ptx: str, target: str, *options: str) -> bytes:
+    # nvJitLink places shared arrays after assembling, and joins loads only from aligned ones.
+    aligned = _SHARED_ARRAY.sub(
+        lambda m: m[0] if int(m[2]) % 16 else f".shared .align 16 {m[1]}", ptx
+    )
+    libraries = [toolkit.device_runtime()] if re.search(r"\.extern.*\b_*cuda", ptx) else []
+    return link(path, aligned.encode() + b"\0", target, libraries, *options)
 
 
 def link(path: str, code: bytes, target: str, libraries: list[bytes], *more: str) -> bytes:

@@ -32,8 +32,7 @@ def assemble(path: str, ptx: Ptx, whole: Binary, target: str, is_checked: bool) 
     size = shard_table.TABLE_BYTES if is_checked else shard_table.HEAD.size
     table = rf"\g<0>\n.visible .const .align 16 .b8 {shard_table.SYMBOL}[{size}];"
     text = re.sub(r"\.address_size\s+64", table, ptx.rewritten(rewrite), count=1)
-    libraries = [toolkit.device_runtime()] if re.search(r"\.extern.*\bcuda", text) else []
-    link = partial(nvrtc.link, path, text.encode() + b"\0", target, libraries)
+    link = partial(nvrtc.assemble, path, text, target)
     # A shard keeps the kernel's occupancy, and a checked one still fits every block that it did.
     # The limit is given only where it is needed, since the assembler takes it as an invitation.
     most = max(-(-whole.info.registers // 8) * 8, _FULL_BLOCK if is_checked else _FULL_OCCUPANCY)

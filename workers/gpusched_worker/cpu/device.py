@@ -137,6 +137,7 @@ class CpuDevice:
         for address, size, job, number in GUARD.iter_unpack(guards):
             if _libc.memcmp(address, _PATTERN_ADDRESS + address % 8, size):
                 ctypes.c_uint16.from_address(overruns + 2 * job).value = number
+                ctypes.memmove(address, _PATTERN_ADDRESS + address % 8, size)
 
     def stir(self, address: int, count: int, stream: Stream) -> None:
         """The host's arithmetic needs no test. Its copies get one."""

@@ -16,6 +16,9 @@ def check_ledgers(state):
         assert all(task.stage is Stage.RUNNING for run in runs for task in run.tasks)
     clients = [c for client in state.clients.values() for c in (client, *client.crews.values())]
     tasks = [task for client in clients for task in client.tasks.values()]
-    assert state.suspects.total() == sum(
-        task.suspect and task.stage is Stage.QUEUED for task in tasks
-    )
+    for user in state.users.values():
+        assert user.suspects == sum(
+            t.suspect and t.stage is Stage.QUEUED for t in tasks if t.user is user
+        )
+        assert user.is_waiting or not user.queues
+        assert all(0 <= w.used_by[user] <= w.memory_for(user) for w in state.workers.values())

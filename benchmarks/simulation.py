@@ -3,11 +3,13 @@
 import heapq
 from collections import Counter
 from itertools import count
+from typing import Any
 
 from gpusched.protocol import messages
 from gpusched.protocol.jobs import WRITE, Job, Launch, Measured
 from gpusched.protocol.kernels import Binary, KernelInfo
 from gpusched.protocol.messages import Cause
+from gpusched.quotas import Quota
 from gpusched.scheduler import events, machine
 from gpusched.scheduler.state import State, Store
 
@@ -38,8 +40,8 @@ class Simulation:
         for ready in self.readies:
             self.tell(ready)
 
-    def join(self, client: int, user: int = 0) -> None:
-        self.tell(events.ClientJoined(client, user))
+    def join(self, client: int, user: int = 0, quota: Quota | None = None) -> None:
+        self.tell(events.ClientJoined(client, str(user), quota or Quota()))
         self.tell(events.KernelBuilt(client, client + 1, {"sm": BINARY}))
 
     def create_array(self, client: int, size: int) -> int:
@@ -55,11 +57,11 @@ class Simulation:
         parameters: bytes = b"",
         accesses: dict[int, int] | None = None,
         devices: tuple[int, ...] | None = None,
-        timeout: float = 0.0,
+        **options: Any,
     ) -> list[int]:
         resident = tuple((0, array, access) for array, access in (accesses or {}).items())
         made = [Job(next(self._numbers), 0, parameters, b"", memory, resident) for _ in range(jobs)]
-        launch = Launch(client + 1, devices=devices, timeout=timeout)
+        launch = Launch(client + 1, devices=devices, **options)
         self.tell(events.ClientSent(client, messages.Submit([launch], made)))
         return [job.id for job in made]
 

@@ -13,7 +13,9 @@ from gpusched.errors import Crowded, KernelFault
 from gpusched.protocol import messages
 from gpusched.protocol.jobs import ALL_LAUNCHED, READ, WRITE, Measured
 from gpusched.protocol.messages import Cause, Problem
+from gpusched.quotas import Quota
 from gpusched.scheduler import events
+from gpusched.units import Size
 
 MEMORY = 10_240
 GUILT = {b"crashes": "KernelFault", b"overruns": "KernelFault", b"hangs": "JobTimeout"}
@@ -29,6 +31,8 @@ class Soak(Simulation):
         self._reports: list[events.Event] = []
         speeds = [chance.choice([2e-5, 1e-3, 0.1]) for _ in range(chance.randint(1, 4))]
         super().__init__(speeds, MEMORY, peers=chance.random() < 0.5)
+        for worker in self.state.workers.values():
+            worker.max_contexts = chance.choice([1, 2, 16])
 
     def tell(self, event: events.Event) -> None:
         super().tell(event)
@@ -62,6 +66,12 @@ class Soak(Simulation):
         for _ in range(self.chance.randrange(20)):
             self.advance()
         self.tell(self.readies[worker])
+
+    def drain(self, worker: int) -> None:
+        self.tell(events.WorkerDrained(worker, True))
+        for _ in range(self.chance.randrange(40)):
+            self.advance()
+        self.tell(events.WorkerDrained(worker, False))
 
     def _run(self, context: int, run: messages.Run) -> None:
         progress, ran = self._contexts[context][1], messages.Ran(run.run, None)
@@ -97,7 +107,10 @@ class Users:
         run, chance = self.run, self.chance
         action, who = chance.random(), chance.choice([*self.arrays] or [0])
         if action < 0.03 or not self.arrays:
-            run.join(number, user=chance.randrange(2))
+            user = chance.randrange(3)
+            run.join(
+                number, user, Quota(weight=1 + user, device_memory=None if user else Size(10_000))
+            )
             self.arrays[number] = [
                 run.create_array(number, chance.choice([1, 3000])) for _ in range(6)
             ]
@@ -116,7 +129,9 @@ class Users:
         elif action < 0.65 and run.state.contexts:
             run.kill(chance.choice(list(run.state.contexts)), Cause.UNKNOWN)
         elif action < 0.65 + run.rate / 5:
-            chance.choice([run.restart, run.quarantine])(chance.randrange(len(run.seconds)))
+            chance.choice([run.restart, run.quarantine, run.drain])(
+                chance.randrange(len(run.seconds))
+            )
         else:
             for _ in range(chance.randrange(12)):
                 run.advance()
@@ -129,7 +144,16 @@ class Users:
         jobs = 1 if vice else chance.choice([1, 1, 20])
         memory = chance.choice([0, 10, 10, 1000, 1000, 1000, MEMORY + 1 if run.rate else 0])
         devices, timeout = chance.choice([None, None, (0,)]), float(vice == b"hangs")
-        made = run.submit(who, jobs, memory, vice, uses, devices, timeout)
+        made = run.submit(
+            who,
+            jobs,
+            memory,
+            vice,
+            uses,
+            devices,
+            timeout=timeout,
+            priority=chance.choice([0, 0, 1]),
+        )
         self.sent[who] += [(job, vice, uses) for job in made]
 
     def check(self, client: int) -> None:

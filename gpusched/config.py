@@ -1,5 +1,6 @@
 """The daemon's settings. config.toml explains each."""
 
+import difflib
 import os
 import re
 import tomllib
@@ -13,34 +14,73 @@ from msgspec import Meta, Struct
 
 from gpusched.errors import ConfigError
 from gpusched.protocol.side import side_path
+from gpusched.quotas import Quota
+from gpusched.units import Duration, Size, duration_text, parse, plain_number, size_text
 
-HOST_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+# Only a remote client runs where it is unknown, and that just stops checking its arrays against it.
+HOST_MEMORY = (
+    os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 1 << 50
+)
 _DEVICE = re.compile(r"cpu|cuda:(\d+|GPU-[-0-9a-f]+)")
-Positive = Annotated[int, Meta(gt=0, lt=1 << 40)]
-Size = Annotated[int, Meta(ge=0, lt=1 << 40)]
+_LISTENER = re.compile(r"([\w.*-]+|\[[0-9a-fA-F:]+\]):(\d{1,5})")
+_LEAST = {"device_memory": 1 << 14, "compile_memory": 256 << 20, "max_queued_memory": 1 << 20}
+_LEAST_SECONDS = {
+    "frozen_time": 2,
+    "compile_time": 0.1,
+    "idle_context_time": 0.1,
+    "keep_results": 1,
+}
+RELOADED = ("groups", "admins", "quota", "users", "keep_results", "stop_time", "idle_context_time")
+Positive = Annotated[int, Meta(gt=0, lt=1 << 30)]
 
 
 class Config(Struct, frozen=True, forbid_unknown_fields=True):
     address: str | None = None
     devices: list[str] | None = None
+    tcp_address: str | None = None
+    groups: list[str] | None = None
+    admins: list[str] = []
+    share_cpu_device: bool = False
     spare_context: bool = True
-    frozen_seconds: Annotated[int, Meta(ge=2, le=86_400)] = 10
-    pinned_memory_mib: Size = HOST_MEMORY // 4 >> 20
-    device_memory_mib: Positive | None = None
-    spill_memory_mib: Size = HOST_MEMORY // 2 >> 20
+    max_contexts: Positive | None = None
+    idle_context_time: Duration = Duration(600)
+    frozen_time: Duration = Duration(10)
+    stop_time: Duration = Duration(30)
+    pinned_memory: Size = Size(HOST_MEMORY // 4)
+    device_memory: Size | None = None
+    spill_memory: Size = Size(HOST_MEMORY // 2)
+    remote_memory: Size = Size(HOST_MEMORY // 4)
     peer_copies: bool = True
     max_queued_jobs: Positive = 100_000
-    max_queued_mib: Positive = 1024
+    max_queued_memory: Size = Size(1 << 30)
+    state_dir: str | None = None
+    keep_results: Duration = Duration(30 * 86_400)
     cache_dir: str | None = None
-    cache_mib: Size = 1024
-    compile_seconds: Annotated[float, Meta(gt=0, le=86_400)] = 120
-    compile_memory_mib: Positive = 8192
+    cache_size: Size = Size(1 << 30)
+    compile_time: Duration = Duration(120)
+    compile_memory: Size = Size(8 << 30)
+    quota: Quota = Quota()
+    users: dict[str, Quota] = {}
 
     @property
     def cache_folder(self) -> Path:
-        """systemd sets CACHE_DIRECTORY."""
-        own = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "gpusched")
-        return Path(os.path.expanduser(self.cache_dir or os.environ.get("CACHE_DIRECTORY") or own))
+        return _folder(self.cache_dir, "CACHE_DIRECTORY", "XDG_CACHE_HOME", "~/.cache")
+
+    @property
+    def state_folder(self) -> Path:
+        return _folder(self.state_dir, "STATE_DIRECTORY", "XDG_STATE_HOME", "~/.local/state")
+
+    def quota_of(self, user: str) -> Quota:
+        return self.users.get(user, self.quota)
+
+    def as_settings(self) -> dict[str, Any]:
+        settings: dict[str, Any] = msgspec.to_builtins(self, enc_hook=plain_number)
+        return settings
+
+
+def _folder(given: str | None, systemds: str, users: str, default: str) -> Path:
+    own = Path(os.environ.get(users) or default, "gpusched")
+    return Path(os.path.expanduser(given or os.environ.get(systemds) or own))
 
 
 def has_cards() -> bool:
@@ -53,13 +93,13 @@ def has_cards() -> bool:
 
 def make_config(settings: dict[str, Any]) -> Config:
     plain = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items()}
-    if unknown := sorted(plain.keys() - set(Config.__struct_fields__)):
-        known = ", ".join(Config.__struct_fields__)
-        raise ConfigError(f"There is no setting {unknown[0]!r}. The settings are: {known}.")
-    try:
-        config = msgspec.convert(plain, Config)
-    except msgspec.ValidationError as error:
-        raise ConfigError(f"A setting is wrong: {str(error).replace('$.', '')}.") from None
+    common, users = plain.get("quota", {}), plain.get("users", {})
+    _converted(common, Quota, "quota.")
+    if isinstance(users, dict):
+        for name, own in users.items():
+            _converted(own, Quota, f"users.{name}.")
+        plain["users"] = {name: common | own for name, own in users.items()}
+    config: Config = _converted(plain, Config, "")
     for device in config.devices or ():
         if not _DEVICE.fullmatch(device):
             raise ConfigError(
@@ -67,7 +107,37 @@ def make_config(settings: dict[str, Any]) -> Config:
             )
     if config.address is not None:
         side_path(config.address)
+    _check_listener("tcp_address", config.tcp_address)
     return config
+
+
+def _check_listener(key: str, value: str | None) -> None:
+    if value is not None and not (
+        (found := _LISTENER.fullmatch(value)) and 0 < int(found[2]) < 65536
+    ):
+        raise ConfigError(f'{key} is {value!r}. Write an address and a port, like "0.0.0.0:7411".')
+
+
+def _converted(table: Any, kind: Any, prefix: str) -> Any:
+    if not isinstance(table, dict):
+        raise ConfigError(f"{prefix[:-1]} must be a table of settings, under [{prefix[:-1]}].")
+    for key in table.keys() - set(known := kind.__struct_fields__):
+        if prefix and key in Config.__struct_fields__:
+            raise ConfigError(f"{key} stands under [{prefix[:-1]}]. Move it above the first table.")
+        near = difflib.get_close_matches(key, known, 1)
+        advice = f"Did you mean {near[0]}?" if near else f"The settings are: {', '.join(known)}."
+        raise ConfigError(f"There is no setting {prefix + key!r}. {advice}")
+    try:
+        converted = msgspec.convert(table, kind, dec_hook=parse)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"A setting is wrong: {str(error).replace('$.', prefix)}.") from None
+    for key, least in (_LEAST | _LEAST_SECONDS | {"running_time": 0.001}).items():
+        if (value := getattr(converted, key, None)) is not None and value < least:
+            shown = size_text(least) if key in _LEAST else duration_text(least)
+            raise ConfigError(
+                f'{prefix}{key} is too small. Give at least "{shown}", with its unit.'
+            )
+    return converted
 
 
 def read_config(path: Path) -> Config:

@@ -59,6 +59,10 @@ class Denied(Error):
     """The daemon does not allow this."""
 
 
+class NoSuchJob(Error):
+    """The caller has no job of that id or name."""
+
+
 class ProtocolError(Error):
     """A message is malformed, or comes from another version of gpusched."""
 

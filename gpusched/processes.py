@@ -8,6 +8,7 @@ import select
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
@@ -32,7 +33,7 @@ def spawn(
     }
     return subprocess.Popen(
         [*under, sys.executable, "-P", "-m", module],
-        env=os.environ | environment,
+        env={k: v for k, v in os.environ.items() if k != "NOTIFY_SOCKET"} | environment,
         stdin=subprocess.DEVNULL,
         stdout=stderr if under else subprocess.DEVNULL,
         stderr=stderr,
@@ -84,3 +85,8 @@ def await_exit(pid: int, seconds: float) -> None:
 
 def describe_exit(status: int) -> str:
     return f"was ended by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
+
+
+def after_fork(**hooks: Callable[[], object]) -> None:
+    if sys.platform != "win32":
+        os.register_at_fork(**hooks)

@@ -20,7 +20,10 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
-    os.environ.pop("GPUSCHED_ADDRESS", None)
+    for kind in ("STATE", "CONFIG"):
+        os.environ[f"XDG_{kind}_HOME"] = str(tmp_path_factory.mktemp(kind.lower()))
+    for name in ("GPUSCHED_ADDRESS", "GPUSCHED_KEY", "NOTIFY_SOCKET"):
+        os.environ.pop(name, None)
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -93,7 +94,7 @@ def program(code, *arguments, **keywords):
     preamble = "import os, sys, numpy as np, gpusched as gs\nfrom support import *\n"
     path = os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
     return subprocess.Popen(
-        [sys.executable, "-u", "-c", preamble + code, *arguments],
+        [*keywords.pop("prefix", ()), sys.executable, "-u", "-c", preamble + code, *arguments],
         env=os.environ | {"PYTHONPATH": path} | keywords.pop("env", {}),
         stdout=subprocess.PIPE,
         text=True,
@@ -110,12 +111,19 @@ def split_kernel(client, name):
     return client.kernel(ROOT / "tests/splitting/kernels.cu", name)
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 class Service:
     """`gpusched serve` with these settings, started as systemd would start it."""
 
     def __init__(self, **settings):
         self._folder = tempfile.TemporaryDirectory(dir="/tmp")  # a socket's path must be short
         self.folder = Path(self._folder.name)
+        self.folder.chmod(0o755)
+        self.environment, self.prefix = {}, []
         self.address, self.config = f"ipc://{self.folder}/socket", self.folder / "config.toml"
         self.configure(**settings)
         self.notices = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
@@ -123,13 +131,15 @@ class Service:
         self.notices.settimeout(60)
 
     def configure(self, **settings):
+        settings = {"state_dir": f"{self.folder}/state"} | settings
         lines = (f"{key} = {json.dumps(value)}" for key, value in settings.items())
         self.config.write_text("\n".join([f'address = "{self.address}"', *lines]))
 
     def __enter__(self):
         words = [sys.executable, "-m", "gpusched_cli", "serve", "--config", self.config]
         self.process = subprocess.Popen(
-            words, env=os.environ | {"NOTIFY_SOCKET": f"{self.folder}/notify"}
+            [*self.prefix, *words],
+            env=os.environ | {"NOTIFY_SOCKET": f"{self.folder}/notify"} | self.environment,
         )
         try:
             while b"READY=1" not in self.notices.recv(1000):
@@ -142,8 +152,26 @@ class Service:
     def __exit__(self, *_):
         self.process.terminate()
         self.process.wait()
+        self.close()
+
+    def close(self):
         self.notices.close()
         self._folder.cleanup()
+
+    def reload(self, **settings):
+        self.configure(**settings)
+        self.process.send_signal(signal.SIGHUP)
+        while b"READY=1" not in self.notices.recv(1000):
+            pass
+
+    def command(self, *arguments, **keywords):
+        return command(*arguments, "--address", self.address, **keywords)
+
+    def authorise(self, user):
+        """The address and the key's file for `gs.connect`."""
+        public = command("keys", "create", "--file", key := self.folder / f"{user}.key").stdout
+        address = command("keys", "authorise", user, public, "--config", self.config).stdout
+        return {"address": address.strip(), "key": key}
 
     def kill(self):
         self.process.kill()

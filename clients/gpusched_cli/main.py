@@ -4,11 +4,11 @@ import logging
 from pathlib import Path
 from typing import Annotated
 
-import msgspec
 from typer import Argument, Option, Typer
 
 from gpusched.config import Config, read_config
-from gpusched_cli.terminal import errors_as_messages, say
+from gpusched_cli import jobs, keys
+from gpusched_cli.terminal import errors_as_messages, say, say_json
 
 app = Typer(
     help="Run CUDA kernels on all of a machine's GPUs.",
@@ -17,6 +17,8 @@ app = Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(jobs.commands)
+app.add_typer(keys.commands, name="keys")
 File = Annotated[Path, Argument(help="A .cu, .cuh, .ptx, .cubin or .fatbin file.")]
 Defines = Annotated[list[str] | None, Option("-D", help="A macro: NAME or NAME=VALUE.")]
 Includes = Annotated[list[Path] | None, Option("-I", help="A folder of headers.")]
@@ -33,10 +35,11 @@ def _options(defines: list[str] | None, flags: list[str] | None) -> list[str]:
 def serve(config: Annotated[Path | None, Option(help="A config.toml.")] = None) -> None:
     """Run the daemon until it is interrupted."""
     from gpusched.daemon.server import Daemon
+    from gpusched.daemon.systemd import set_up_logging
 
-    logging.basicConfig(format="gpusched: %(message)s", level=logging.INFO)
+    set_up_logging(logging.INFO)
     with errors_as_messages():
-        Daemon(read_config(config) if config else Config()).serve(announce=True)
+        Daemon(read_config(config) if config else Config(), True, config).serve()
 
 
 @app.command()
@@ -62,7 +65,7 @@ def inspect(
             file, kernel, arch=arch, options=options, include_dirs=includes or ()
         )
         if json:
-            say(msgspec.json.encode(found).decode())
+            say_json(found)
         else:
             say(found.ptx or f"{file} holds no readable PTX." if ptx else describe(found))
 

@@ -1,9 +1,13 @@
 """Output that a source, a file name or a kernel's printf cannot turn into terminal commands."""
 
+import json
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
+
+import msgspec
 
 from gpusched.errors import Error
 
@@ -16,6 +20,17 @@ def _as_text(text: str) -> str:
 
 def say(text: str) -> None:
     print(_as_text(text))
+
+
+def say_json(value: object) -> None:
+    print(json.dumps(msgspec.to_builtins(value)))  # it escapes all but ASCII
+
+
+def say_table(headings: str, rows: list[list[Any]]) -> None:
+    cells = [headings.split(), *([_as_text(" ".join(str(c).split())) for c in r] for r in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 @contextmanager

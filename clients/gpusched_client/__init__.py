@@ -10,6 +10,7 @@ from gpusched.errors import (
     JobTimeout,
     KernelFault,
     LaunchError,
+    NoSuchJob,
     OutOfMemory,
     ProtocolError,
     SplitError,
@@ -18,6 +19,7 @@ from gpusched.errors import (
 from gpusched_client.client import Client
 from gpusched_client.connecting import connect, inspect, local
 from gpusched_client.declarations import reduce, rows
+from gpusched_client.detached import DetachedJob, Sweep
 from gpusched_client.jobs import Job
 from gpusched_client.kernel import Kernel
 from gpusched_client.launch import Launch
@@ -33,6 +35,7 @@ __all__ = [
     "ConfigError",
     "DataLost",
     "Denied",
+    "DetachedJob",
     "DeviceArray",
     "Error",
     "Job",
@@ -41,12 +44,14 @@ __all__ = [
     "KernelFault",
     "Launch",
     "LaunchError",
+    "NoSuchJob",
     "OutOfMemory",
     "Plan",
     "ProtocolError",
     "Result",
     "Shard",
     "SplitError",
+    "Sweep",
     "Timings",
     "Unavailable",
     "connect",

@@ -9,9 +9,13 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from gpusched.protocol import messages
 from gpusched.protocol.codec import encode
+from gpusched.protocol.detached import Look
 from gpusched.protocol.devices import DeviceStatus
 from gpusched.protocol.kernels import Inspection, Source
+from gpusched_client import keeping
 from gpusched_client.connection import new_kernel_id
+from gpusched_client.detached import DetachedJob, Sweep, handle_of
+from gpusched_client.inquiries import Inquiries
 from gpusched_client.kernel import Kernel
 from gpusched_client.markers import Array, Shape, checked_dtype, checked_shape
 from gpusched_client.plans import Plan
@@ -23,7 +27,7 @@ from gpusched_client.sources import PathLike, read_source
 _OLDEST_ARCHITECTURE = "sm_75"
 
 
-class Client:
+class Client(Inquiries):
     """From `gs.local()` or `gs.connect()`. It is safe to share between threads."""
 
     def __init__(self, session: Session, address: str) -> None:
@@ -61,8 +65,10 @@ class Client:
         `name` is as in C++, and may be left out where there is one kernel. `signature` declares
         a binary's parameters: "float a, const float* x".
         """
+        return self.kernel_of(read_source(source, name, options, include_dirs, signature))
+
+    def kernel_of(self, read: Source) -> Kernel:
         self.session.check_open()
-        read = read_source(source, name, options, include_dirs, signature)
         if not (kernel := self._kernels.get(key := encode(read))):
             kernel = self._kernels[key] = Kernel(self, read)
         return kernel
@@ -108,6 +114,10 @@ class Client:
     def zeros(self, shape: Shape, dtype: DTypeLike = float) -> DeviceArray:
         """A resident array. It takes memory only once a job uses it."""
         return DeviceArray(self, checked_shape(shape), checked_dtype(dtype))
+
+    def job(self, name: str) -> DetachedJob | Sweep:
+        """A detached job or sweep of yours, by its name or id, whichever client submitted it."""
+        return handle_of(self, keeping.ask(self.session, Look(name)).entries[0])
 
     def plan(self) -> Plan:
         """`with client.plan() as plan:` records the launches inside, for `plan.run(repeat)`."""

@@ -1,23 +1,25 @@
 """Finding a daemon, or starting a private one."""
 
+import contextlib
 import os
 import secrets
-import socket
 import subprocess
+import sys
 import time
 from collections.abc import Iterable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from gpusched.config import has_cards, make_config
-from gpusched.errors import ConfigError, Denied, Unavailable
+from gpusched.errors import ConfigError, Unavailable
 from gpusched.processes import describe_exit, spawn, stop
-from gpusched.protocol import side
+from gpusched.protocol import keys, side
 from gpusched.protocol.kernels import Inspection
 from gpusched_client.client import Client
-from gpusched_client.connection import Daemon
+from gpusched_client.link import Link
+from gpusched_client.local_link import LocalLink, NobodyThere
+from gpusched_client.remote_link import RemoteLink
 from gpusched_client.session import Session
 from gpusched_client.sources import PathLike
 
@@ -25,23 +27,38 @@ _ANSWER_SECONDS = 4.0
 _START_SECONDS = 60.0
 
 
-def connect(address: str | None = None, *, reconnect_seconds: float = 30.0) -> Client:
+def connect(
+    address: str | None = None, *, key: PathLike | None = None, reconnect_seconds: float = 30.0
+) -> Client:
     """A running daemon: at `address`, else at $GPUSCHED_ADDRESS, the system's or your own.
 
-    If it stops, unfinished jobs wait `reconnect_seconds` for it to come back.
+    `key` is the file of your secret key, for a tcp:// address. If the daemon stops, unfinished jobs
+    wait `reconnect_seconds` for it to come back.
     """
-    named = address or os.environ.get("GPUSCHED_ADDRESS")
+    named, patience = address or os.environ.get("GPUSCHED_ADDRESS"), float(reconnect_seconds)
+    if named and named.strip().startswith("tcp://"):
+        keys.split_address(named)
+        secret = keys.read_secret(Path(key).expanduser() if key else keys.own_key_path())
+        return open_link(RemoteLink(named, patience, secret))
+    _require_linux()
     candidates = [named] if named else [side.SYSTEM_ADDRESS, side.own_address()]
     for candidate in candidates:
-        knock = partial(_knock, candidate, _ANSWER_SECONDS)
-        if connection := knock():
-            return _open(
-                Daemon(candidate, knock, float(reconnect_seconds), lambda: None), connection
-            )
+        with contextlib.suppress(NobodyThere):
+            return open_link(LocalLink(candidate, patience, _ANSWER_SECONDS))
     raise Unavailable(
         f"No daemon answers at {' or '.join(candidates)}. Start one with `gpusched serve`, or use "
         "gs.local() for a private one."
     )
+
+
+def _require_linux() -> None:
+    if sys.platform != "linux":
+        raise Unavailable("A daemon runs on Linux. Connect to one: tcp://KEY@host:port.")
+
+
+def open_link(link: Link) -> Client:
+    link.reach(is_resuming=False)
+    return Client(Session(link, lambda: None), link.address)
 
 
 def local(devices: Iterable[str] | None = None, **settings: Any) -> Client:
@@ -60,15 +77,15 @@ def inspect(source: PathLike | bytes, name: str | None = None, **keywords: Any) 
 
 
 def _start_private(settings: dict[str, Any]) -> Client:
+    _require_linux()
     config = make_config({"address": f"ipc://@gpusched-{secrets.token_hex(12)}"} | settings)
     assert config.address is not None
-    daemon = spawn("gpusched.daemon", {"settings": msgspec.to_builtins(config)})
+    daemon = spawn("gpusched.daemon", {"settings": config.as_settings()})
 
     end = partial(stop, [daemon], 10)
     try:
-        client = _open(
-            Daemon(config.address, lambda: None, 0.0, end), _await_start(daemon, config.address)
-        )
+        link = _await_start(daemon, LocalLink(config.address, 0.0, _START_SECONDS))
+        client = Client(Session(link, end), link.address)
     except BaseException:
         end()
         raise
@@ -78,41 +95,14 @@ def _start_private(settings: dict[str, Any]) -> Client:
     return client
 
 
-def _await_start(daemon: subprocess.Popen[bytes], address: str) -> socket.socket:
+def _await_start(daemon: subprocess.Popen[bytes], link: LocalLink) -> Link:
     deadline = time.monotonic() + _START_SECONDS
     while daemon.poll() is None and time.monotonic() < deadline:
-        if connection := _knock(address, _START_SECONDS):
-            if side.peer(connection).pid == daemon.pid:
-                return connection
-            connection.close()
+        with contextlib.suppress(Unavailable):
+            link.reach(is_resuming=False)
+            if side.peer(link.signal).pid == daemon.pid:
+                return link
         time.sleep(0.004)
+    link.close()
     how = "did not start" if daemon.returncode is None else describe_exit(daemon.returncode)
     raise Unavailable(f"The private daemon {how}. Its reason is on the standard error.")
-
-
-def _knock(address: str, timeout: float) -> socket.socket | None:
-    path, connection = side.side_path(address), side.new_socket()
-    connection.settimeout(timeout)
-    try:
-        connection.connect(path)
-    except OSError as error:
-        connection.close()
-        if isinstance(error, PermissionError):
-            raise Denied(
-                f"You may not use {address}. Ask to join the group that owns it."
-            ) from None
-        return None
-    # Anyone can take an address that is no file, and would then see this user's data.
-    if path.startswith("\0") and side.peer(connection).uid != os.getuid():
-        connection.close()
-        raise Denied(f"The daemon at {address} is another user's.")
-    return connection
-
-
-def _open(daemon: Daemon, connection: socket.socket) -> Client:
-    try:
-        session = Session(daemon, connection)
-    except BaseException:
-        connection.close()
-        raise
-    return Client(session, daemon.address)

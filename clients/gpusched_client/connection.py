@@ -1,24 +1,23 @@
 """One connection to a daemon: its sockets, its requests, how it resumes and how it ends."""
 
-import os
 import secrets
-import socket
 import weakref
 from collections.abc import Callable
 from itertools import count
 from time import monotonic, sleep
-from typing import NamedTuple, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 from msgspec.structs import replace
 
 from gpusched.errors import Error, Unavailable, rebuilt
+from gpusched.processes import after_fork
 from gpusched.protocol import messages, sockets
 from gpusched.protocol.codec import encode
 from gpusched_client.inbox import Inbox
 from gpusched_client.interrupts import HeldInterrupts
+from gpusched_client.link import Link
 from gpusched_client.outbox import Outbox
 from gpusched_client.pool import Pool
-from gpusched_client.side_channel import SideChannel
 
 Answer = TypeVar("Answer", bound=messages.Answer)
 JobNews = messages.Finished | messages.Failed | messages.Progressed
@@ -27,34 +26,27 @@ _KNOCK_SECONDS = 0.05
 _connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
-class Daemon(NamedTuple):
-    address: str
-    knock: Callable[[], socket.socket | None]
-    patience: float  # seconds to wait for it to come back
-    on_end: Callable[[], None]
-
-
 def new_kernel_id() -> int:
     return 1 + secrets.randbits(62)
 
 
 class Connection:
-    def __init__(self, daemon: Daemon, side_socket: socket.socket) -> None:
-        self._daemon, self._side = daemon, SideChannel(side_socket)
-        self.welcome = welcome = self._side.welcome
+    def __init__(self, link: Link, on_end: Callable[[], None]) -> None:
+        self.link, self._on_end = link, on_end
+        self.welcome = welcome = link.welcome
         self.ended: str | None = None  # why
         self.is_leaving = self._is_forked = self._has_gone = False
         self._gives_up_at: float | None = None
         self.numbers = count(1)  # for requests, jobs and arrays
         self._definitions: dict[int, Definition] = {}  # what a new daemon would have to be told
-        self.pool = Pool(self._side.share, self._side.unshare, 2 * welcome.max_bytes)
+        self.pool = Pool(link, 2 * welcome.max_bytes)
         self._greeting = messages.ListDevices(next(self.numbers))
         self._requests: dict[int, messages.FromClient] = {self._greeting.request: self._greeting}
         self._answers: dict[int, messages.Answer] = {}
         sender, receiver = self._open_sockets(self._greeting)
         self.outbox = Outbox(sender, self.pool.trim)
         self.inbox = Inbox(self._handle, self._try_again, self.announce, self._needs_attention)
-        self.inbox.listen_to(receiver, side_socket)
+        self.inbox.listen_to(receiver, link)
         _connections.add(self)
 
     def __reduce__(self) -> NoReturn:
@@ -84,8 +76,8 @@ class Connection:
 
     def check_connected(self) -> None:
         """For what could not be sent again if the daemon had restarted unnoticed."""
-        if not self.ended and self._side.has_hung_up():
-            self.wait(lambda: not self._side.has_hung_up() and self._gives_up_at is None)
+        if not self.ended and self.link.has_hung_up():
+            self.wait(lambda: not self.link.has_hung_up() and self._gives_up_at is None)
         self.check_open()
 
     def wait(self, is_done: Callable[[], object], timeout: float | None = None) -> None:
@@ -123,7 +115,7 @@ class Connection:
         """Start closing, without waiting. Whichever thread leads then sees the connection end."""
         if not self._is_forked:
             self.is_leaving = True
-            self._side.hang_up()
+            self.link.hang_up()
             self.inbox.attend_soon()
 
     def close(self, once: Callable[[], object]) -> None:
@@ -137,10 +129,9 @@ class Connection:
 
     def _open_sockets(self, first: messages.FromClient) -> tuple[sockets.Socket, sockets.Socket]:
         """The daemon can answer on the receiver only once it has heard from it."""
-        address, token = self._daemon.address, self._side.welcome.token
-        receiver = sockets.connect(address, token)
-        receiver.send(encode(first))
-        return sockets.connect(address, token + sockets.SENDER), receiver
+        sender, receiver = self.link.open_sockets()
+        sockets.send_or_drop(receiver, encode(first))
+        return sender, receiver
 
     def _await_answer(self, number: int, expected: type[Answer]) -> Answer:
         try:
@@ -169,26 +160,23 @@ class Connection:
                 self.release_kernel(message.kernel)
         elif isinstance(message, messages.Refused) and not message.request:
             self.ended = f"The daemon refused a message. {message.problem.message}"
-            self._side.hang_up()
+            self.link.hang_up()
 
     def _try_again(self) -> bool:
         """The daemon has hung up. Says whether the connection goes on, or may yet."""
-        self._gives_up_at = self._gives_up_at or monotonic() + self._daemon.patience
+        self._gives_up_at = self._gives_up_at or self.link.gone_since() + self.link.patience
         if self.is_leaving or self.ended or monotonic() >= self._gives_up_at:
             return False
-        connection = None
         try:
             with HeldInterrupts():
-                if connection := self._daemon.knock():
-                    self._side.resume(connection)
-                    self._resume()
-                    return True
+                self.link.resume()
+                self._resume()
+        except Unavailable:
+            self.inbox.listen_to(None, self.link)
+            sleep(_KNOCK_SECONDS)
         except Error as error:
-            if connection:
-                connection.close()
-            if not isinstance(error, Unavailable):
-                self.ended = f"The daemon has restarted, and refuses this client. {error}"
-        sleep(_KNOCK_SECONDS)
+            self.ended = f"The daemon no longer takes this client. {error}"
+            return False
         return True
 
     def _resume(self) -> None:
@@ -196,14 +184,15 @@ class Connection:
             definitions = list(self._definitions.copy().values())
             sender, receiver = self._open_sockets(messages.Resume(len(definitions)))
             self.outbox.start_over(sender)
-            self.inbox.listen_to(receiver, self._side.socket)
+            self.inbox.listen_to(receiver, self.link)
+            self.welcome = self.link.welcome
             for message in (*definitions, *self._requests.copy().values()):
                 self.outbox.post(message)
             self.resubmit()
             self._gives_up_at = None
         self.outbox.flush()
         if self.is_leaving:
-            self._side.hang_up()
+            self.link.hang_up()
 
     def _needs_attention(self) -> bool:
         return (self.is_leaving or self.has_futures()) and not self._has_gone
@@ -212,8 +201,8 @@ class Connection:
         with self.outbox.lock:
             self.ended = self.ended or reason
             self.outbox.close()
-        self._side.close()
-        self._daemon.on_end()
+        self.link.close()
+        self._on_end()
         self.on_job_news(None)
         self.pool.close()
         self._has_gone = True
@@ -222,7 +211,7 @@ class Connection:
         if is_child:
             self._is_forked = True
             self.ended = "This client belongs to the parent process. Connect again after a fork."
-            self._side.disown()  # or the daemon would not notice the parent's end
+            self.link.disown()  # or the daemon would not notice the parent's end
         else:
             self.pool.retire()
 
@@ -232,6 +221,4 @@ def _after_fork(is_child: bool) -> None:
         connection._after_fork(is_child)
 
 
-os.register_at_fork(
-    after_in_child=lambda: _after_fork(True), after_in_parent=lambda: _after_fork(False)
-)
+after_fork(after_in_child=lambda: _after_fork(True), after_in_parent=lambda: _after_fork(False))

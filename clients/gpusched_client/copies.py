@@ -1,6 +1,5 @@
 """Large host copies, on several threads: one thread moves a fraction of what a card's link can."""
 
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
@@ -9,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gpusched.processes import after_fork
 from gpusched.protocol.spinning import CORES
 from gpusched_client.markers import Array
 
@@ -34,7 +34,7 @@ class _Helpers:
 
 
 _helpers = _Helpers()
-os.register_at_fork(after_in_child=_helpers.__init__)  # type: ignore[misc]
+after_fork(after_in_child=_helpers.__init__)  # type: ignore[misc]
 
 
 def _copy_piece(

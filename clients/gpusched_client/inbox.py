@@ -8,7 +8,6 @@ Ctrl-C can leave an Event or a Condition locked for good, so queues carry the no
 
 import contextlib
 import math
-import socket
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -21,6 +20,7 @@ import zmq
 from gpusched.protocol import messages, sockets, spinning
 from gpusched.protocol.codec import Decoder
 from gpusched_client.interrupts import HeldInterrupts
+from gpusched_client.link import Link
 
 _HEAD_START_SECONDS = 0.001  # for a caller that is about to wait anyway
 _RECHECK_SECONDS = 0.5  # in case Ctrl-C cost a notice
@@ -45,16 +45,18 @@ class Inbox:
         self._callers: set[object] = set()
         self._summons, self._is_summoned = SimpleQueue[None](), False
 
-    def listen_to(self, receiver: sockets.Socket, side_socket: socket.socket) -> None:
-        """At the start, and by the leader when it has reached a new daemon."""
-        earlier, self._socket = self._socket, receiver
+    def listen_to(self, new: sockets.Socket | None, link: Link) -> None:
+        """At the start, and by the leader whenever the link has changed."""
+        earlier = self._socket
+        self._socket = receiver = new or earlier
         self._has_message = partial(sockets.is_readable, receiver)
         self._poller = zmq.Poller()
         self._poller.register(receiver, zmq.POLLIN)
-        self._poller.register(side_socket.fileno(), zmq.POLLERR)
-        if earlier:
+        self._spin_seconds = spinning.BUSY_SPIN_SECONDS if link.shares_memory else 0.0
+        self._poller.register(link.signal.fileno(), link.signal_events)
+        if earlier and new:
             earlier.close()
-        else:
+        elif new:
             threading.Thread(target=self._attend, name="gpusched-receive", daemon=True).start()
 
     def attend_soon(self) -> None:
@@ -67,7 +69,7 @@ class Inbox:
         caller, deadline = object(), math.inf if timeout is None else monotonic() + timeout
         try:
             self._callers.add(caller)
-            self._wait(is_done, deadline, spinning.BUSY_SPIN_SECONDS)
+            self._wait(is_done, deadline, self._spin_seconds)
         finally:
             self._callers.discard(caller)
             if self._needs_attention():

@@ -16,6 +16,12 @@ if TYPE_CHECKING:
 _log = logging.getLogger("gpusched")
 
 
+def awaited(future: Future[Result]) -> Generator[Any, None, Result]:
+    import asyncio  # slow to load, and then already loaded
+
+    return asyncio.wrap_future(future).__await__()
+
+
 class _Guard(type(threading.RLock())):  # type: ignore[misc]
     """Stands in for a future's Condition, which costs a fifth of a small job to make.
 
@@ -67,9 +73,7 @@ class Job(Future[Result]):
         return self._session.has_ended(self.id)
 
     def __await__(self) -> Generator[Any, None, Result]:
-        import asyncio  # slow to load, and then already loaded
-
-        return asyncio.wrap_future(self).__await__()
+        return awaited(self)
 
     def fail(self, error: Exception) -> None:
         if isinstance(error, CancelledError):

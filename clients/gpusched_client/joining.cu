@@ -14,5 +14,6 @@ __global__ void reduce(T* into, const T* from, const T*, size_t count) {
     size_t i = blockIdx.x * (size_t)blockDim.x + threadIdx.x;
     if (i >= count) return;
     T a = into[i], b = from[i];
-    into[i] = reduction == SUM ? T(a + b) : (reduction == MIN ? b < a : a < b) ? b : a;
+    if (reduction != SUM) into[i] = (reduction == MIN ? b < a : a < b) ? b : a;
+    else if (b != T(0)) into[i] = a + b;  // the others may be no such numbers at all
 }

@@ -23,7 +23,7 @@ class Kernel:
     """`kernel[grid, block]` and `kernel.over(shape)` give launches."""
 
     def __init__(self, client: "Client", source: Source) -> None:
-        self.client, self._source, self._forms = client, source, dict[str, Kernel]()
+        self.client, self.source, self._forms = client, source, dict[str, Kernel]()
         self._compiled = compiled = client.compile(source)
         self.number = compiled.kernel
         self.info: KernelInfo = next(iter(compiled.infos.values()))
@@ -63,7 +63,7 @@ class Kernel:
     def in_form(self, form: Literal["shard", "checked"]) -> "Kernel":
         if form not in self._forms:
             try:
-                self._forms[form] = Kernel(self.client, replace(self._source, form=form))
+                self._forms[form] = Kernel(self.client, replace(self.source, form=form))
             except CompileError as error:
                 raise SplitError(f"{self.name} cannot be built to run in shards: {error}") from None
         return self._forms[form]
@@ -71,8 +71,8 @@ class Kernel:
     def with_lines(self) -> "Kernel":
         """The same, with the source line of each instruction."""
         if "lines" not in self._forms:
-            options = (*self._source.options, "-lineinfo")
-            self._forms["lines"] = Kernel(self.client, replace(self._source, options=options))
+            options = (*self.source.options, "-lineinfo")
+            self._forms["lines"] = Kernel(self.client, replace(self.source, options=options))
         return self._forms["lines"]
 
     def why_not(self, index: int, grid: Dim3, block: Dim3, shared: int) -> str | None:

@@ -1,17 +1,19 @@
 """A kernel with a grid, a block and options: the thing that is called."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from numbers import Real
+from collections.abc import Iterable, Mapping
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpusched.errors import LaunchError
+from gpusched.errors import ArgumentError, LaunchError
 from gpusched.protocol import jobs
 from gpusched.protocol.splits import Split
+from gpusched_client import keeping
 from gpusched_client.constants import pack_constants
 from gpusched_client.declarations import ByRows, Reduced
+from gpusched_client.detached import DetachedJob, Sweep, written_back
 from gpusched_client.geometry import whole_number
 from gpusched_client.jobs import Job
 from gpusched_client.mapping import run_map
@@ -39,6 +41,7 @@ class Launch(Struct, frozen=True, eq=False):
     needs_empty_array: bool = False  # a grid of no blocks would pass for a job that had run
     splitter: Splitter | None = None
     shards: int = 0
+    is_detached: bool = False
 
     @property
     def grid(self) -> tuple[int, int, int]:
@@ -55,6 +58,8 @@ class Launch(Struct, frozen=True, eq=False):
         self,
         *,
         timeout: float | None = None,
+        priority: int | None = None,
+        detach: bool | None = None,
         device: int | None = None,
         name: str | None = None,
         constants: Mapping[str, Any] | None = None,
@@ -70,13 +75,18 @@ class Launch(Struct, frozen=True, eq=False):
         sets `__constant__` and `__device__` variables. `heap` is the bytes that `malloc` can give
         out, and `stack` each thread's. `cooperative` is for a cubin with a grid-wide barrier.
         `shards` makes `split` cut the grid evenly, whatever the devices' speeds. `timeout` is
-        seconds of running time. `debug` runs it unsplit, under compute-sanitizer.
+        seconds of running time. `debug` runs it unsplit, under compute-sanitizer. Among your own
+        jobs, a higher `priority` goes first. `detach` has the daemon keep the job and its result.
         """
         described, changes = self.described, dict[str, Any]()
         if timeout is not None:
             if not isinstance(timeout, Real) or not timeout > 0:
                 raise LaunchError(f"timeout={timeout!r:.40} must be a number of seconds above 0.")
             changes["timeout"] = float(min(timeout, _FOR_EVER))
+        if priority is not None:
+            if not isinstance(priority, Integral) or not abs(int(priority)) < 1 << 31:
+                raise LaunchError(f"priority={priority!r:.40} must be a whole number, of 32 bits.")
+            changes["priority"] = int(priority)
         if debug is not None:
             kernel = self.kernel.with_lines() if debug else self.kernel
             changes |= {"debug": bool(debug), "kernel": kernel.number}
@@ -97,7 +107,9 @@ class Launch(Struct, frozen=True, eq=False):
         if cooperative is not None:
             changes["cooperative"] = bool(cooperative)
         count = self.shards if shards is None else whole_number("shards", shards, _MAX_SHARDS)
-        return replace(self, described=replace(described, **changes), shards=count)
+        is_detached = self.is_detached if detach is None else bool(detach)
+        described = replace(described, **changes)
+        return replace(self, described=described, shards=count, is_detached=is_detached)
 
     def split(self, /, **access: ByRows | Reduced) -> "Launch":
         """This launch, spread over the devices. `access` declares arrays by their names."""
@@ -107,6 +119,8 @@ class Launch(Struct, frozen=True, eq=False):
         """Run, and wait. What the kernel writes lands in the arrays that were passed."""
         binder, staged = self.kernel.binder, Staged([self])
         parameters, uses = binder.pack(arguments, keywords)
+        if self.is_detached:
+            return written_back(self.submit_packed(parameters, uses).result(), uses)
         if self._is_recorded(parameters, uses, staged):
             return None  # type: ignore[return-value]
         self.session.submit(self.described, parameters, uses, staged, is_call=True)
@@ -114,8 +128,13 @@ class Launch(Struct, frozen=True, eq=False):
 
     def submit(self, /, *arguments: Any, **keywords: Any) -> Job:
         """Queue a job. Ordinary arrays are taken as they are now, and never changed."""
+        return self.submit_packed(*self.kernel.binder.pack(arguments, keywords))
+
+    def submit_packed(self, parameters: bytearray, uses: list[Any]) -> Job:
+        if self.is_detached:
+            entry = keeping.keep_job(self, (parameters, uses))
+            return DetachedJob(self.kernel.client, entry)  # type: ignore[return-value]
         binder, staged = self.kernel.binder, Staged([self])
-        parameters, uses = binder.pack(arguments, keywords)
         if self._is_recorded(parameters, uses, staged):
             return None  # type: ignore[return-value]
         job = staged.job = Job(self.session, binder.names)
@@ -130,9 +149,15 @@ class Launch(Struct, frozen=True, eq=False):
         return_errors: bool = False,
         progress: bool | None = None,
         **fixed: Any,
-    ) -> Iterator[Any]:
+    ) -> Iterable[Any]:
         """One job for each dict of arguments, with `fixed` sent once. Yields results in order."""
-        return run_map(self, items, fixed, return_errors, progress)
+        if isinstance(items, Mapping) or not isinstance(items, Iterable):
+            raise ArgumentError("map takes an iterable of dicts, one for each job.")
+        if not self.is_detached:
+            return run_map(self, items, fixed, return_errors, progress)
+        sweep = Sweep(self.kernel.client, keeping.keep_sweep(self, items, fixed))
+        sweep.return_errors = return_errors
+        return sweep
 
     def split_of(self, parameters: Any, uses: list[Any]) -> Split | None:
         if self.splitter is None or self.described.debug:

@@ -30,8 +30,6 @@ def run_map(
     return_errors: bool,
     progress: bool | None,
 ) -> Iterator[Any]:
-    if isinstance(items, Mapping) or not isinstance(items, Iterable):
-        raise ArgumentError("map takes an iterable of dicts, one for each job.")
     if launch.session.recording.get(None):
         raise LaunchError("A plan cannot record a map. Call the launch once for each item.")
     results = _Map(launch, fixed).results(items, return_errors)

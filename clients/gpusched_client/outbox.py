@@ -6,7 +6,7 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from time import monotonic, sleep
 
-from gpusched.protocol import messages, spinning
+from gpusched.protocol import messages, sockets, spinning
 from gpusched.protocol.codec import encode
 from gpusched.protocol.jobs import Job, Launch
 from gpusched.protocol.sockets import Socket
@@ -68,7 +68,7 @@ class Outbox:
             while self._messages and not self._socket.closed:
                 message = self._messages.popleft()
                 if type(message) is not messages.Submit or message.jobs:  # Ctrl-C can empty one
-                    self._socket.send(encode(message))
+                    sockets.send_or_drop(self._socket, encode(message))
             self._last_sent = monotonic()
         spinning.after_send()
 

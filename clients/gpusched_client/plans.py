@@ -53,13 +53,16 @@ class Plan:
         if devices == ():
             raise LaunchError("A plan runs on one device, and none can take all of these launches.")
         heap = max((launch.heap for launch in launches), default=0)
+        priority = max((launch.priority for launch in launches), default=0)
         debug = any(launch.debug for launch in launches)
         launches = [replace(launch, heap=heap, debug=debug) for launch in launches]
         planned = session.ask(
             lambda n: messages.DefinePlan(n, new_kernel_id(), launches, self._steps),
             messages.Planned,
         )
-        self._described = jobs.Launch(planned.kernel, devices=devices, heap=heap, debug=debug)
+        self._described = jobs.Launch(
+            planned.kernel, devices=devices, heap=heap, debug=debug, priority=priority
+        )
         weakref.finalize(self, session.release_kernel, planned.kernel)
 
     def record(self, launch: "Launch", packed: Packed) -> None:

@@ -3,11 +3,9 @@
 A block returns to the pool when the last reference to it goes: a job's, or an array's.
 """
 
-import mmap
-import os
 import threading
+import weakref
 from collections import deque
-from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
@@ -17,9 +15,10 @@ from msgspec import Struct
 from gpusched.config import HOST_MEMORY
 from gpusched.errors import OutOfMemory
 from gpusched.protocol.jobs import OFFSET_BITS, aligned
-from gpusched.protocol.memory import address_of, create_segment
+from gpusched.protocol.memory import address_of
 from gpusched.ranges import Gaps
 from gpusched_client.dtypes import DType
+from gpusched_client.link import Link
 from gpusched_client.markers import Array
 
 _STEP_BYTES = 2 << 20
@@ -28,17 +27,11 @@ IDLE_SECONDS = 20.0
 
 
 class Segment:
-    def __init__(
-        self, number: int, descriptor: int, size: int, unshare: Callable[[int], None]
-    ) -> None:
-        self.number, self.size, self._unshare = number, size, unshare
-        self.memory = mmap.mmap(descriptor, size)
-        self.address = address_of(self.memory)
-        self.gaps = Gaps(size)
+    def __init__(self, link: Link, size: int) -> None:
+        self.number, self.memory = link.new_segment(size)
+        self.size, self.address, self.gaps = size, address_of(self.memory), Gaps(size)
         self.last_used = monotonic()
-
-    def __del__(self) -> None:
-        self._unshare(self.number)
+        weakref.finalize(self, link.drop_segment, self.number).atexit = False
 
 
 class Block(Struct, eq=False):
@@ -77,10 +70,8 @@ class Owner:
 
 
 class Pool:
-    def __init__(
-        self, share: Callable[[int, int], int], unshare: Callable[[int], None], spare_bytes: int
-    ) -> None:
-        self._share, self._unshare, self._spare_bytes = share, unshare, spare_bytes
+    def __init__(self, link: Link, spare_bytes: int) -> None:
+        self.link, self._spare_bytes = link, spare_bytes
         self._lock = threading.Lock()
         self._segments: list[Segment] = []
         self._returned: deque[tuple[Segment, int, int, bool]] = deque()
@@ -142,11 +133,7 @@ class Pool:
         try:
             if total + size > HOST_MEMORY:
                 raise OSError(0, f"the machine has {HOST_MEMORY:,}")
-            descriptor = create_segment(size)
-            try:
-                segment = Segment(self._share(descriptor, size), descriptor, size, self._unshare)
-            finally:
-                os.close(descriptor)
+            segment = Segment(self.link, size)
         except OSError as error:
             raise OutOfMemory(
                 f"An array needs {needed:,} bytes of host memory: {error.strerror}."

@@ -37,7 +37,7 @@ class DeviceArray(Resident):
         if self.nbytes > on_devices + (on_host := self._session.welcome.spill_bytes):
             raise OutOfMemory(
                 f"A resident array of {self.nbytes:,} bytes does not fit: the devices have "
-                f"{on_devices:,} together, and the host {on_host:,} (spill_memory_mib)."
+                f"{on_devices:,} together, and the host {on_host:,} (spill_memory)."
             )
         guard = min(_LARGEST_BLOCK * max(self._dtype.itemsize, _LARGEST_VECTOR), MAX_GUARD_BYTES)
         self._number = next(self._session.numbers)

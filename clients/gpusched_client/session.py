@@ -1,9 +1,8 @@
 """A connection's unfinished jobs: their credits, their outcomes and their futures."""
 
 import contextlib
-import socket
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError
 from contextvars import ContextVar
 from itertools import islice
@@ -12,9 +11,10 @@ from typing import Any
 
 from gpusched.errors import Unavailable, rebuilt
 from gpusched.protocol import jobs, messages
-from gpusched_client.connection import Connection, Daemon, JobNews
+from gpusched_client.connection import Connection, JobNews
 from gpusched_client.interrupts import HeldInterrupts
 from gpusched_client.jobs import Job
+from gpusched_client.link import Link
 from gpusched_client.outputs import collect
 from gpusched_client.results import Outcome, Result
 from gpusched_client.resuming import refusals
@@ -24,11 +24,11 @@ from gpusched_client.staging import Stager
 
 
 class Session(Connection):
-    def __init__(self, daemon: Daemon, side_socket: socket.socket) -> None:
+    def __init__(self, link: Link, on_end: Callable[[], None]) -> None:
         self._unfinished: dict[int, Staged] = {}
         self._bytes = self._futures = 0
         self._resolved: deque[Staged] = deque()  # whose futures have yet to hear of it
-        super().__init__(daemon, side_socket)
+        super().__init__(link, on_end)
         self._max_jobs, self._max_bytes = self.welcome.max_jobs, self.welcome.max_bytes
         self.least_jobs = 2  # that may be under way whatever their size
         self.recording = ContextVar[Any]("plan")  # the plan that takes this thread's calls
@@ -47,6 +47,8 @@ class Session(Connection):
             self._await_credit()
         x, y, z = launch.block
         self.stager.stage(staged, uses, is_call, x * y * z)
+        if staged.extras and staged.extras.stretches and not self._unfinished:
+            self.check_connected()
         if launch.kernel == jobs.TRANSFER:
             staged.memory = 0  # it goes straight to its resident array
         if not staged.streamed:

@@ -22,7 +22,7 @@ class Pointer(NamedTuple):
     name: str
     declared: ByRows | Reduced | None
     store_bytes: int  # its narrowest store
-    has_atomics: bool
+    numbers: frozenset[str]  # the types of its atomics
 
 
 def checked_pointers(
@@ -52,9 +52,16 @@ def checked_pointers(
         possible = traced + ([] if held.element and held.element.const else untraced)
         atomics = {touch.kind for touch in possible if touch.kind not in _PLAIN}
         if problem := _why_not(name, access.get(name), atomics, traced):
+            if atomics and all(touch.kind in _PLAIN for touch in traced):
+                problem += ". Their pointer cannot be traced, so every written array counts"
             raise SplitError(f"{refusal}: {problem}.")
         widths = [touch.width for touch in possible if touch.kind != "load"]
-        checked[at] = Pointer(name, access.get(name), min([8, *widths]), bool(atomics))
+        checked[at] = Pointer(
+            name,
+            access.get(name),
+            min([8, *widths]),
+            frozenset(touch.number for touch in possible if touch.number),
+        )
     return checked
 
 

@@ -15,7 +15,7 @@ from gpusched.protocol.jobs import WRITE
 from gpusched.protocol.kernels import Kind, Source
 from gpusched.protocol.splits import Helper, Part, Rows, Split
 from gpusched_client.declarations import ByRows, Reduced
-from gpusched_client.dtypes import DType, innermost
+from gpusched_client.dtypes import innermost
 from gpusched_client.overlaps import merge_aliases
 from gpusched_client.splittable import Pointer, checked_pointers
 from gpusched_client.uses import RaggedUse, ResidentUse, Use
@@ -25,7 +25,16 @@ if TYPE_CHECKING:
 
 _JOINING = Path(__file__).with_name("joining.cu")
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}
-_REALS = {"float32": "float", "float64": "double", "float16": "__half", "bfloat16": "__nv_bfloat16"}
+_NUMBERS = {
+    "f32": ("float", 4),
+    "f64": ("double", 8),
+    "f16": ("__half", 2),
+    "bf16": ("__nv_bfloat16", 2),
+} | {
+    f"{letter}{8 * width}": (f"{sign} {_INTEGERS[width]}", width)
+    for letter, sign in (("u", "unsigned"), ("s", "signed"))
+    for width in (4, 8)
+}
 _HEADERS = {"__half": "cuda_fp16.h", "__nv_bfloat16": "cuda_bf16.h"}
 _NO_INDEX = (Kind.FLOAT, Kind.BFLOAT16, Kind.COMPLEX)
 _MAX_BYTES = 1 << 48
@@ -33,7 +42,7 @@ _MAX_BYTES = 1 << 48
 
 class Splitter:
     def __init__(self, kernel: "Kernel", access: Mapping[str, Any]) -> None:
-        self._client, self._info = kernel.client, kernel.info
+        self._client, self._info, self.access = kernel.client, kernel.info, access
         self._shard = self._checked = kernel.in_form("shard")
         assert self._shard.info.footprint
         self._pointers = checked_pointers(kernel.info, self._shard.info.footprint, access)
@@ -108,13 +117,13 @@ class Splitter:
             if isinstance(one, ByRows) and isinstance(two, ByRows):
                 halo = max(one.halo, two.halo)
                 one, two = replace(one, halo=halo), replace(two, halo=halo)
-            has_atomics = first.has_atomics or other.has_atomics
-            if one != two and has_atomics:
+            numbers = first.numbers | other.numbers
+            if one != two and numbers:
                 raise self._error(
                     f"{first.name} and {other.name} are one array, declared in two ways"
                 )
             width = min(first.store_bytes, other.store_bytes)
-            first = Pointer(first.name, one if one == two else None, width, has_atomics)
+            first = Pointer(first.name, one if one == two else None, width, numbers)
         return first
 
     def _part(self, buffer: list[Use | ResidentUse], launch: jobs.Launch, axis: int) -> Part:
@@ -131,25 +140,23 @@ class Splitter:
         if not any(use.access & WRITE for use in buffer):
             return part
         if isinstance(declared, Reduced):
-            helper = self._reducer(pointer.name, array.dtype, declared.operation)
+            helper = self._reducer(pointer, size, declared.operation)
             part = replace(part, reduce=helper, is_sum=declared.operation == "sum")
-        elif part.rows and (pointer.has_atomics or not part.rows.halo):
+        elif part.rows and (pointer.numbers or not part.rows.halo):
             return part
         width: Any = gcd(size, pointer.store_bytes)
         return replace(part, merge=self._helper(f"merge<unsigned {_INTEGERS[width]}>", width))
 
-    def _reducer(self, name: str, dtype: DType, operation: str) -> Helper:
-        numbers = {dtype[field].base for field in dtype.names or ()} or {dtype}
-        number = numbers.pop()
-        if number.kind == "c" and operation == "sum":
-            number = number.type().real.dtype
-        if number.kind in "iu":
-            spelt = f"{'signed' if number.kind == 'i' else 'unsigned'} {_INTEGERS[number.itemsize]}"
-        else:
-            spelt = _REALS.get(number.name, "")
-        if numbers or not spelt or dtype.itemsize % number.itemsize:
-            raise self._error(f"gs.reduce needs numbers of one type, and {name} holds {dtype}")
-        return self._helper(f"reduce<{spelt}, {operation.upper()}>", number.itemsize, spelt)
+    def _reducer(self, pointer: Pointer, size: int, operation: str) -> Helper:
+        """It takes the array as the atomics do, whatever its dtype."""
+        numbers = {n.replace("s", "u") if operation == "sum" else n for n in pointer.numbers}
+        spelt, width = _NUMBERS.get(min(numbers), ("", 1))
+        if len(numbers) > 1 or not spelt or size % width:
+            raise self._error(
+                f"gs.reduce needs atomics of one type that fills the array, and {pointer.name} has "
+                f"{size:,} bytes with atomics on {' and '.join(sorted(numbers))}"
+            )
+        return self._helper(f"reduce<{spelt}, {operation.upper()}>", width, spelt)
 
     def _helper(self, name: str, width: Any, element: str = "") -> Helper:
         helpers = self._client.helpers

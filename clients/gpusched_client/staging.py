@@ -135,7 +135,7 @@ class Stager:
     def _stage_large(self, staged: Staged, use: Use, guard: int) -> None:
         source, target = use.source, 0
         if use.access & READ and not source:
-            is_streamed = use.size >= _STREAMED_BYTES
+            is_streamed = use.size >= _STREAMED_BYTES and self.pool.link.shares_memory
             source = self._stage_later(staged, use) if is_streamed else self.snapshot(staged, use)
         if use.access & WRITE:
             block = self._take(staged, use.size)
@@ -202,6 +202,8 @@ class Stager:
                 )
             self._await_turn(stretch, in_place)
             return False
+        if not self.pool.link.shares_memory:  # it is read as the job is sent
+            self._await_turn(stretch, access)
         owner, start, end = stretch
         place = owner.block.place + start
         places = place * (access & READ), place * (access >= WRITE)

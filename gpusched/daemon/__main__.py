@@ -6,17 +6,18 @@ import sys
 
 from gpusched.config import make_config
 from gpusched.daemon.server import Daemon
+from gpusched.daemon.systemd import set_up_logging
 from gpusched.errors import Error
 from gpusched.processes import take_orders
 
 
 def main() -> None:
     orders = take_orders()
-    logging.basicConfig(format="gpusched: %(message)s", level=logging.WARNING)
+    set_up_logging(logging.WARNING)
     # A death signal would follow the thread that started us, where this follows the program.
     program = os.pidfd_open(orders["parent"])
     if os.getppid() == orders["parent"]:
-        daemon = Daemon(make_config(orders["settings"]))
+        daemon = Daemon(make_config(orders["settings"]), is_service=False)
         daemon.loop.watch(program, daemon.stop)
         daemon.serve()
 

@@ -5,11 +5,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
+from gpusched.daemon import inquiries
 from gpusched.daemon.compilers import Outcome, Request
 from gpusched.daemon.loop import Peer
 from gpusched.errors import CompileError, Denied, Error, ProtocolError, Unavailable
 from gpusched.protocol import messages
 from gpusched.protocol.codec import Decoder
+from gpusched.protocol.side import Credentials
 from gpusched.scheduler import events
 from gpusched.scheduler.admission import MAX_ARRAYS, MAX_KERNELS
 
@@ -23,18 +27,30 @@ class Client(Peer):
     decoder = Decoder[messages.FromClient](messages.FromClient)
 
     def __init__(
-        self, daemon: "Daemon", user: int, disconnect: Callable[[], None], is_resuming: bool
+        self,
+        daemon: "Daemon",
+        user: str,
+        credentials: Credentials | None,
+        disconnect: Callable[[], None],
+        is_resuming: bool,
     ) -> None:
+        """An agent's client has no credentials of its own."""
         super().__init__(daemon.loop)
-        self._daemon, self.user, self.disconnect = daemon, user, disconnect
-        self.id = next(daemon.state.ids)
+        self._daemon, self.user, self.credentials = daemon, user, credentials
+        self.id, self.disconnect = next(daemon.client_numbers), disconnect
         self.segments: set[int] = set()
         self._compiles = 0
         # While it resumes, its messages are taken one at a time.
         self._backlog = deque[messages.FromClient]() if is_resuming else None
         self._definitions: int | None = None
         daemon.clients[self.id] = self
-        daemon.tell(events.ClientJoined(self.id, user))
+        daemon.tell(events.ClientJoined(self.id, user, daemon.config.quota_of(user)))
+
+    def welcome(self) -> messages.Welcome:
+        config = self._daemon.config
+        jobs = min(config.max_queued_jobs, config.quota_of(self.user).queued_jobs)
+        sizes = int(config.max_queued_memory), int(config.spill_memory)
+        return messages.Welcome(self.token, jobs, *sizes, self.id, self.user)
 
     def send(self, message: messages.Message) -> bool:
         if not (sent := super().send(message)):
@@ -69,11 +85,20 @@ class Client(Peer):
     def _obey(self, message: messages.FromClient) -> None:
         match message:
             case messages.Resume():
-                self._refuse(0, ProtocolError("Resume is not expected here."))
+                self.refuse(0, ProtocolError("Resume is not expected here."))
             case messages.ListDevices():
                 self._daemon.fleet.when_started(partial(self._list_devices, message.request))
             case messages.Compile() | messages.Inspect():
                 self._compile(message)
+            case messages.Submit() if self._daemon.is_stopping:
+                pass  # its client sends it to the next daemon
+            case messages.Keeping():
+                self._daemon.agents.pass_to_keeper(self, message)
+            case _ if isinstance(message, messages.Inquiry):
+                try:
+                    self.send(inquiries.answer(self._daemon, self.user, message))
+                except Error as error:
+                    self.refuse(message.request, error)
             case _:
                 self._daemon.tell(events.ClientSent(self.id, message))
 
@@ -82,29 +107,32 @@ class Client(Peer):
         self.forget()
         del daemon.clients[self.id]
         daemon.compilers.abandon(self)
+        daemon.agents.forget(self.id)
         daemon.tell(events.ClientLeft(self.id))
         for segment in self.segments:
             daemon.segments.remove(segment)
 
-    def _refuse(self, request: int, error: Error) -> None:
+    def refuse(self, request: int, error: Error) -> None:
         self.send(messages.Refused(request, messages.Problem.of(error)))
 
     def _list_devices(self, request: int) -> None:
-        self.send(
-            messages.Devices(request, [worker.status for worker in self._daemon.fleet.workers])
-        )
+        quota = self._daemon.config.quota_of(self.user).device_memory or 1 << 60
+        devices = [
+            replace(d, memory=min(d.memory, int(quota))) for d in inquiries.statuses(self._daemon)
+        ]
+        self.send(messages.Devices(request, devices))
 
     def _compile(self, message: messages.Compile | messages.Inspect) -> None:
         targets = sorted(self._daemon.state.targets)
         if self._compiles >= _MAX_COMPILES:
             error = Denied(f"A client may have {_MAX_COMPILES} compiles waiting.")
-            return self._refuse(message.request, error)
+            return self.refuse(message.request, error)
         if len(self._daemon.state.clients[self.id].kernels) > MAX_KERNELS:
-            return self._refuse(
+            return self.refuse(
                 message.request, Denied(f"A client may hold {MAX_KERNELS:,} kernels.")
             )
         if isinstance(message, messages.Compile) and not targets:
-            return self._refuse(message.request, Unavailable("The daemon has no working device."))
+            return self.refuse(message.request, Unavailable("The daemon has no working device."))
         self._compiles += 1
         work = (
             message
@@ -121,7 +149,7 @@ class Client(Peer):
             outcome.request = request
             self.send(outcome)
         elif not outcome.binaries:
-            self._refuse(request, CompileError("\n".join(dict.fromkeys(outcome.errors.values()))))
+            self.refuse(request, CompileError("\n".join(dict.fromkeys(outcome.errors.values()))))
         elif isinstance(asked, messages.Compile):
             kernel = asked.kernel
             self._daemon.tell(events.KernelBuilt(self.id, kernel, outcome.binaries))

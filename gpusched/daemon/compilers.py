@@ -11,6 +11,7 @@ from gpusched.daemon.loop import Loop, Peer
 from gpusched.errors import CompileError
 from gpusched.protocol import messages, spinning
 from gpusched.protocol.codec import Decoder
+from gpusched.units import size_text
 
 _MAX_PROCESSES = max(2, min(4, spinning.CORES // 2))
 Outcome = messages.Built | messages.Inspected | messages.Refused
@@ -33,8 +34,8 @@ class Compiler(Child):
             "gpusched_worker.compiler",
             pool.address,
             cache_folder=str(config.cache_folder),
-            cache_bytes=config.cache_mib << 20,
-            memory_bytes=config.compile_memory_mib << 20,
+            cache_bytes=int(config.cache_size),
+            memory_bytes=int(config.compile_memory),
         )
         self._pool = pool
         self.ready = False
@@ -55,14 +56,14 @@ class Compiler(Child):
                 pool.waiting.popleft(), f"The compiler {how} as it started. See the daemon's log."
             )
         elif self.request and monotonic() >= self.deadline:
-            limit = pool.config.compile_seconds
-            _refuse(self.request, f"Compiling took over {limit:g} s, the limit (compile_seconds).")
+            seconds = pool.config.compile_time
+            _refuse(self.request, f"Compiling took over {seconds:g} s, the limit (compile_time).")
         elif self.request:
-            limit = pool.config.compile_memory_mib
+            limit = size_text(pool.config.compile_memory)
             _refuse(
                 self.request,
                 f"The compiler {how}. The source may nest too deeply, or need more than "
-                f"{limit:,} MiB (compile_memory_mib).",
+                f"{limit} (compile_memory).",
             )
         pool.hand_out()
 
@@ -91,7 +92,7 @@ class Compilers:
         for process in self.processes:
             if self.waiting and process.ready and not process.request:
                 process.request = self.waiting.popleft()
-                process.deadline = monotonic() + self.config.compile_seconds
+                process.deadline = monotonic() + self.config.compile_time
                 process.send(process.request.message)
         starting = sum(not process.ready for process in self.processes)
         if len(self.waiting) > starting and len(self.processes) < _MAX_PROCESSES:

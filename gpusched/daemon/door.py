@@ -8,19 +8,20 @@ import socket
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gpusched.daemon.agents import Agent
 from gpusched.daemon.clients import Client
 from gpusched.daemon.loop import log
 from gpusched.daemon.workers import Context
 from gpusched.errors import Denied, Error, ProtocolError, Unavailable
 from gpusched.protocol import messages, side
 from gpusched.protocol.codec import Decoder
-from gpusched.sandbox import is_available as can_confine
 
 if TYPE_CHECKING:
     from gpusched.daemon.server import Daemon
 
 _requests = Decoder[messages.SideRequest](messages.SideRequest)
 _OWNER_AND_GROUP = 0o117  # as a umask
+_MAX_CLIENTS = 1000
 
 
 class Door:
@@ -37,7 +38,15 @@ class Door:
             raise Unavailable(f"The daemon cannot listen at {address}: {error.strerror}.") from None
         finally:
             os.umask(umask)
+        self.set_permissions()
         daemon.loop.watch(self._listener.fileno(), self._accept)
+
+    def set_permissions(self) -> None:
+        """A file has one group, so with a list of them only credentials decide."""
+        address = self._daemon.address
+        if not address.startswith("ipc://@"):
+            for path in (address.removeprefix("ipc://"), side.side_path(address)):
+                os.chmod(path, 0o660 if self._daemon.config.groups is None else 0o666)
 
     def close(self) -> None:
         self._files.close()
@@ -112,13 +121,9 @@ class Connection:
         segments = self._daemon.segments
         match request, self._peer:
             case messages.Hello() as hello, None:
-                self._peer, config = self._admit(hello), self._daemon.config
-                limits = (
-                    config.max_queued_jobs,
-                    config.max_queued_mib << 20,
-                    config.spill_memory_mib << 20,
-                )
-                self._send(messages.Welcome(self._peer.token, *limits))
+                self._peer = peer = self._admit(hello)
+                plain = messages.Welcome(peer.token, 0, 0, 0)
+                self._send(peer.welcome() if isinstance(peer, Client) else plain)
             case messages.Share(number, size), Client() as client if descriptors:
                 shared = segments.add(
                     number, descriptors[0], size, client.user, len(client.segments)
@@ -145,22 +150,18 @@ class Connection:
                 f"The client speaks version {hello.version} of the protocol and the daemon version "
                 f"{messages.VERSION}. Install the same gpusched for both."
             )
-        if hello.token:
-            context = self._daemon.loop.peers.get(hello.token)
-            if not isinstance(context, Context) or context.pid:
-                raise Denied("The context's credential is unknown, or has been used.")
-            context.pid = side.peer(self._socket).pid
-            return context
-        user = side.peer(self._socket).uid
-        if user not in (os.getuid(), 0) and (reason := self._why_private()):
-            raise Denied(f"This daemon serves only its own user, because {reason}.")
-        return Client(self._daemon, user, self.disconnect, hello.is_resuming)
-
-    def _why_private(self) -> str | None:
-        if self._daemon.address.startswith("ipc://@"):
-            return "its address has no file permissions"
-        if any(worker.device == "cpu" for worker in self._daemon.fleet.workers):
-            return "its CPU device runs native code as that user"
-        if not can_confine():
-            return "this Linux has no Landlock to keep the compiler from reading that user's files"
-        return None
+        daemon, holder = self._daemon, self._daemon.loop.peers.get(hello.token)
+        if isinstance(holder, Context) and not holder.pid:
+            holder.pid = side.peer(self._socket).pid
+            return holder
+        if hello.token and not (isinstance(holder, Agent) and hello.user):
+            raise Denied("The credential is unknown, or has been used.")
+        if daemon.is_stopping:
+            raise Unavailable("The daemon is stopping.")
+        peer = None if hello.token else side.peer(self._socket)
+        user = (
+            daemon.admission.local_user(peer) if peer else daemon.admission.vouched_for(hello.user)
+        )
+        if (known := daemon.state.users.get(user)) and known.clients >= _MAX_CLIENTS:
+            raise Denied(f"A user may have {_MAX_CLIENTS:,} clients at a time.")
+        return Client(daemon, user, peer, self.disconnect, hello.is_resuming)

@@ -1,10 +1,12 @@
 """All the devices' workers."""
 
+import os
 from collections.abc import Callable
 
 from gpusched.config import Config, has_cards
 from gpusched.daemon.loop import Loop, log
 from gpusched.daemon.workers import Context, Worker
+from gpusched.errors import Unavailable
 from gpusched.protocol import messages
 from gpusched.scheduler import events
 
@@ -21,6 +23,11 @@ class Fleet:
         devices = config.devices
         if devices is None:
             devices = ["cuda:0" if self._counting else "cpu"]
+            if not self._counting and os.environ.get("NOTIFY_SOCKET"):
+                raise Unavailable(
+                    "No NVIDIA card is visible, and a service never falls back to the CPU device. "
+                    'Check the driver, or set devices = ["cpu"].'
+                )
             if not self._counting:
                 log.warning("No NVIDIA card is visible, so kernels run on the CPU device.")
         self.workers = [Worker(self, index, device) for index, device in enumerate(devices)]

@@ -10,6 +10,7 @@ _FAILED_TESTS = 3  # in a row, before jobs stop waiting for the device
 class Health:
     has_been_ready: bool = False
     has_worked: bool = False  # since it last became ready
+    is_drained: bool = False
     failed_tests: int = 0
     wait: float = 0.0
 

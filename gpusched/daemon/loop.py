@@ -47,7 +47,7 @@ class Loop:
         self.router.router_mandatory = True  # or it would drop messages in silence
         self.router.sndhwm = max_unread
         self._watched: dict[int, Callable[[], None]] = {}
-        self._timers: list[tuple[float, int, Callable[[], None]]] = []
+        self._timers: list[tuple[float, int, Callable[[], object]]] = []
         self._numbers = count()
         self._descriptors = select.epoll()
         self._poller = zmq.Poller()
@@ -62,7 +62,7 @@ class Loop:
         del self._watched[descriptor]
         self._descriptors.unregister(descriptor)
 
-    def call_later(self, seconds: float, callback: Callable[[], None]) -> None:
+    def call_later(self, seconds: float, callback: Callable[[], object]) -> None:
         heapq.heappush(self._timers, (monotonic() + seconds, next(self._numbers), callback))
 
     def send(self, token: bytes, message: Message) -> bool:

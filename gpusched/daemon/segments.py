@@ -5,8 +5,11 @@ their descriptor is open here.
 """
 
 import os
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from gpusched.config import Config
 from gpusched.daemon.loop import Peer
 from gpusched.errors import Denied, ProtocolError
 from gpusched.protocol import memory
@@ -17,18 +20,19 @@ MAX_SEGMENTS = 1024  # of one client; each costs the daemon a descriptor
 
 @dataclass
 class Segment:
-    user: int
+    user: str
     shared: Shared
     descriptors: list[int] = field(default_factory=list)  # one, once it has been made
     mapped_by: set[bytes] = field(default_factory=set)  # contexts' tokens
 
 
 class Segments:
-    def __init__(self, pinned_cap: int, peers: dict[bytes, Peer]) -> None:
-        self._pinned_room, self._peers = pinned_cap, peers
+    def __init__(self, config: Callable[[], Config], peers: dict[bytes, Peer]) -> None:
+        self._config, self._peers = config, peers
+        self.pinned = Counter[str]()  # bytes, by user
         self._segments: dict[int, Segment] = {}
 
-    def add(self, number: int, descriptor: int, size: int, user: int, held: int) -> Shared:
+    def add(self, number: int, descriptor: int, size: int, user: str, held: int) -> Shared:
         if not memory.is_segment(descriptor, size):
             raise ProtocolError("Shared memory must be a sealed memfd of the stated size.")
         if held >= MAX_SEGMENTS:
@@ -39,17 +43,21 @@ class Segments:
         self.fill(segment, descriptor, size, on_host=True)
         return segment.shared
 
-    def expect(self, number: int, user: int) -> Segment:
+    def expect(self, number: int, user: str) -> Segment:
         return self._segments.setdefault(number, Segment(user, Shared(number, 0, False)))
 
     def fill(self, segment: Segment, descriptor: int, size: int, on_host: bool) -> None:
         """Where two contexts made the same slab, the first one's counts."""
         if not segment.descriptors:
             segment.descriptors.append(os.dup(descriptor))
-            segment.shared.size, segment.shared.pinned = size, on_host and size <= self._pinned_room
-            self._pinned_room -= size * segment.shared.pinned
+            config, user = self._config(), segment.user
+            quota = config.quota_of(user).pinned_memory
+            fits = self.pinned.total() + size <= config.pinned_memory
+            fits = fits and (quota is None or self.pinned[user] + size <= quota)
+            segment.shared.size, segment.shared.pinned = size, on_host and fits
+            self.pinned[user] += size * segment.shared.pinned
 
-    def fetch(self, number: int, user: int | None, context: Peer) -> Segment:
+    def fetch(self, number: int, user: str | None, context: Peer) -> Segment:
         found = self._segments.get(number)
         if found is None or found.user != user:
             raise Denied("The job names shared memory that is not its user's.")
@@ -60,6 +68,6 @@ class Segments:
         found = self._segments.pop(number)
         for descriptor in found.descriptors:
             os.close(descriptor)
-        self._pinned_room += found.shared.size * found.shared.pinned
+        self.pinned[found.user] -= found.shared.size * found.shared.pinned
         for token in found.mapped_by & self._peers.keys():
             self._peers[token].send(Unshare(number))

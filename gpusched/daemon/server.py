@@ -1,42 +1,57 @@
-"""The daemon: feeds the scheduler its events, and carries out its actions."""
+"""The daemon: feeds the scheduler its events, carries out its actions, and starts and stops."""
 
 import os
 import resource
 import signal
-import socket
 from functools import partial
+from itertools import count
+from pathlib import Path
 from time import monotonic
 
-from gpusched.config import Config
+from msgspec.structs import replace
+
+from gpusched.config import RELOADED, Config, read_config
+from gpusched.daemon import systemd
+from gpusched.daemon.admission import Admission, group_ids
+from gpusched.daemon.agents import Agents
 from gpusched.daemon.clients import Client
 from gpusched.daemon.compilers import Compilers
 from gpusched.daemon.door import Door
 from gpusched.daemon.fleet import Fleet
 from gpusched.daemon.loop import Loop, log
 from gpusched.daemon.segments import Segments
-from gpusched.errors import Unavailable
+from gpusched.errors import ConfigError, Denied, Unavailable
 from gpusched.processes import stop, wake_on
 from gpusched.protocol import side
 from gpusched.scheduler import events, machine
 from gpusched.scheduler.state import State, Store
 
-_TICK_SECONDS = 0.005
+_TICK_SECONDS, _HOUSEKEEPING_SECONDS = 0.005, 1.0
 
 
 class Daemon:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, is_service: bool, config_path: Path | None = None) -> None:
+        """One that is no service is a program's private daemon."""
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-        self.config = config
+        self.config, self.is_service, self._config_path = config, is_service, config_path
         self.address = config.address or _default_address()
-        self.state = State(config.max_queued_jobs, Store(config.spill_memory_mib << 20))
+        self.state = State(config.max_queued_jobs, Store(int(config.spill_memory)))
         self.clients: dict[int, Client] = {}
-        self.loop = Loop(max_unread=2 * config.max_queued_jobs + 10_000)
-        self.segments = Segments(config.pinned_memory_mib << 20, self.loop.peers)
-        self._door = Door(self)
-        self.fleet = Fleet(self.loop, self.address, config, self.tell)
-        self.compilers = Compilers(self.loop, self.address, config)
+        self.client_numbers = count(1)
+        self.is_announced = self.is_stopping = False
         self._running = True
+        self._signals = wake_on(signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+        self.admission, self.agents = Admission(self), Agents(self)
+        self.loop = Loop(max_unread=2 * config.max_queued_jobs + 10_000)
+        self.segments = Segments(lambda: self.config, self.loop.peers)
+        self._door = Door(self)
+        try:
+            self.fleet = Fleet(self.loop, self.address, config, self.tell)
+        except Unavailable:
+            self._door.close()
+            raise
+        self.compilers = Compilers(self.loop, self.address, config)
 
     def tell(self, event: events.Event) -> None:
         for action in machine.step(self.state, event, monotonic()):
@@ -63,13 +78,14 @@ class Daemon:
     def stop(self) -> None:
         self._running = False
 
-    def serve(self, announce: bool = False) -> None:
+    def serve(self) -> None:
         """Until SIGTERM, SIGINT or `stop`."""
-        self.loop.watch(wake_on(signal.SIGTERM, signal.SIGINT), self.stop)
+        self.loop.watch(self._signals, self._on_signal)
         try:
-            if announce:
-                self.fleet.when_started(self._announce)
-            while self._running:
+            self.fleet.when_started(self._on_devices_started)
+            systemd.feed_watchdog(self.loop)
+            self._keep_house()
+            while self._running and not (self.is_stopping and self._is_idle()):
                 timeout = self.compilers.enforce_deadlines()
                 is_busy = any(worker.runs for worker in self.state.workers.values())
                 self.loop.turn(_TICK_SECONDS if self.state.holding else timeout, is_busy)
@@ -78,14 +94,67 @@ class Daemon:
         finally:
             self._shut_down()
 
-    def _announce(self) -> None:
-        """Say that it is serving, to the log and to systemd."""
-        if not self.state.workers:
-            raise Unavailable("The daemon has no working device.")
-        log.info("Serving at %s", self.address)
-        if path := os.environ.get("NOTIFY_SOCKET"):
-            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notices:
-                notices.sendto(b"READY=1", side.unix_name(path))
+    def announce(self) -> None:
+        if not self.is_announced:
+            self.is_announced = True
+            log.info("Serving at %s", self.address)
+            systemd.notify("READY=1", f"STATUS=Serving at {self.address}")
+
+    def _on_devices_started(self) -> None:
+        if self.is_service and not self.state.workers:
+            problems = " ".join(worker.status.problem for worker in self.fleet.workers)
+            raise Unavailable(f"The daemon has no working device. {problems}")
+        self.agents.start()
+
+    def _keep_house(self) -> None:
+        self.state.idle_seconds = self.config.idle_context_time
+        self.tell(events.Tick())
+        self.loop.call_later(_HOUSEKEEPING_SECONDS, self._keep_house)
+
+    def _is_idle(self) -> bool:
+        return not any(user.jobs for user in self.state.users.values())
+
+    def _on_signal(self) -> None:
+        for number in os.read(self._signals, 64):
+            if number == signal.SIGHUP:
+                self._reload()
+            elif self.is_stopping or not self.is_service:
+                self.stop()
+            else:
+                self.is_stopping, seconds = True, self.config.stop_time
+                log.info("Stopping once the jobs under way have ended, or in %g s.", seconds)
+                systemd.notify("STOPPING=1", f"EXTEND_TIMEOUT_USEC={(seconds + 30) * 1e6:.0f}")
+                self.loop.call_later(seconds, self.stop)
+
+    def _reload(self) -> None:
+        systemd.notify("RELOADING=1", f"MONOTONIC_USEC={monotonic() * 1e6:.0f}")
+        try:
+            new = read_config(self._config_path) if self._config_path else self.config
+            self.admission.groups = group_ids(new.groups)
+        except ConfigError as error:
+            log.error("The settings stay as they were. %s", error)
+        else:
+            self._adopt(new)
+        if self.is_announced:
+            systemd.notify("READY=1")
+
+    def _adopt(self, new: Config) -> None:
+        self.config = replace(self.config, **{key: getattr(new, key) for key in RELOADED})
+        for key in Config.__struct_fields__:
+            if getattr(new, key) != getattr(self.config, key):
+                log.warning("%s has changed, which takes a restart.", key)
+        self._door.set_permissions()
+        for client in self.clients.values():
+            try:
+                if client.credentials:
+                    self.admission.local_user(client.credentials)
+            except Denied:
+                client.disconnect()
+        for name, user in self.state.users.items():
+            if user.quota != self.config.quota_of(name):
+                self.tell(events.QuotaChanged(name, self.config.quota_of(name)))
+        self.agents.reconfigure()
+        log.info("The settings have been reloaded.")
 
     def _shut_down(self) -> None:
         self._door.close()
@@ -93,6 +162,7 @@ class Daemon:
             compiler.kill()
         # A worker waits for its contexts, so the card is free afterwards.
         stop([child.process for child in (*self.compilers.processes, *self.fleet.workers)], 5)
+        stop([agent.process for agent in self.agents.running.values()], 10)
 
 
 def _default_address() -> str:

@@ -30,7 +30,7 @@ class Context(Peer):
         super().__init__(worker.loop)
         self.worker = worker
         self.id: int | None = None  # the scheduler's, once it has a user
-        self.user: int | None = None
+        self.user: str | None = None
         self.pid: int | None = None  # known once it has shown its credential
         self.early: list[messages.Message] | None = []  # until it has passed its test
 
@@ -60,7 +60,7 @@ class Worker(Child):
     def __init__(
         self, fleet: "Fleet", index: int, device: str, earlier: "Worker | None" = None
     ) -> None:
-        frozen = fleet.config.frozen_seconds
+        frozen = int(fleet.config.frozen_time)
         super().__init__(
             fleet.loop, "gpusched_worker", fleet.address, device=device, frozen_seconds=frozen
         )
@@ -91,7 +91,8 @@ class Worker(Child):
 
     def start_spare(self) -> None:
         self.wants_spare = False
-        self.spare = self.spare or self._start_context()
+        if not self.health.is_drained:
+            self.spare = self.spare or self._start_context()
 
     def take_context(self, debug: bool) -> Context:
         if debug:
@@ -121,11 +122,27 @@ class Worker(Child):
             self._is_watched = self.send(messages.Watch(info.uuid))
         peers = info.peers if self.fleet.config.peer_copies else ()
         threads = info.limits.processors * info.limits.threads_per_processor * (info.kind == "cuda")
+        most = self.fleet.config.max_contexts or min(max(memory // 10 // _CONTEXT_BYTES, 2), 16)
         log.info("Device %d is ready: %s %s", self.index, info.name, info.uuid)
         self.fleet.tell(
-            events.WorkerReady(self.index, info.target, memory, info.uuid, peers, threads)
+            events.WorkerReady(self.index, info.target, memory, info.uuid, peers, threads, most)
         )
+        if self.health.is_drained:
+            self.drain(True)
         self.fleet.on_settled(info.visible_cards)
+
+    def drain(self, is_drained: bool) -> None:
+        self.health.is_drained = is_drained
+        self.fleet.tell(events.WorkerDrained(self.index, is_drained))
+        if is_drained and self.spare and self.spare is not self._tester:
+            self._stop_spare()
+        elif self.status.state == "ready" and self.fleet.config.spare_context:
+            self.start_spare()
+
+    def _stop_spare(self) -> None:
+        if self.spare:
+            self.send(messages.StopContext(self.spare.token))
+        self.spare = None
 
     def quarantine(self, reason: str, is_memory_bad: bool = False) -> None:
         if self.status.state == "ready":
@@ -152,14 +169,14 @@ class Worker(Child):
         if info.kind == "cuda":
             memory = max(info.free_memory - _CONTEXT_BYTES, info.memory - 3 * _CONTEXT_BYTES, 0)
         memory //= self.fleet.sharing(self.device)
-        return min(memory, (self.fleet.config.device_memory_mib or memory) << 20)
+        return min(memory, int(self.fleet.config.device_memory or memory))
 
     def _ping(self) -> None:
         """It counts pings, so that a pause of the whole machine harms nobody."""
         if self.process.returncode is not None:
             return
         self._unanswered += 1
-        if self._unanswered > self.fleet.config.frozen_seconds:
+        if self._unanswered > self.fleet.config.frozen_time:
             log.warning("The worker of device %d has frozen.", self.index)
             self.kill()
         elif self._unanswered > 0:
@@ -189,8 +206,7 @@ class Worker(Child):
         self._awaits_retest = False
         if self.process.returncode is not None:
             return self._replace()
-        if self.spare:
-            self.send(messages.StopContext(self.spare.token))
+        self._stop_spare()
         self._tester = self.spare = self._start_context()
         return None
 

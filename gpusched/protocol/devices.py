@@ -39,7 +39,7 @@ class DeviceStatus(Struct, frozen=True):
 
     name: str
     kind: Literal["cuda", "cpu"]
-    state: Literal["starting", "ready", "quarantined", "failed"]
+    state: Literal["starting", "ready", "draining", "drained", "quarantined", "failed"]
     memory: int  # bytes that jobs may use
     pid: int  # of its worker
     uuid: str

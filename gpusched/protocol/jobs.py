@@ -112,6 +112,7 @@ class Launch(Struct, frozen=True, array_like=True):
     name: str = ""
     timeout: Annotated[float, Meta(ge=0)] = 0.0  # none
     debug: bool = False
+    priority: Annotated[int, Meta(ge=-(1 << 31), lt=1 << 31)] = 0
 
 
 class Home(Struct, frozen=True, array_like=True):

@@ -99,6 +99,7 @@ class Touch(Struct, frozen=True):
     kind: str  # "load", "store", or an atomic: "sum", "min", "max", "or" and so on
     width: int
     origins: tuple[int, ...]  # where in the parameter block its pointer may come from
+    number: str = ""  # an atomic's type, as in PTX: "u32", "f16"
 
 
 class Footprint(Struct, frozen=True):

@@ -1,11 +1,14 @@
 """Segments: memory that a client shares with the contexts that run its jobs."""
 
 import ctypes
-import fcntl
 import mmap
 import os
+import sys
 
-_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+if sys.platform == "linux":  # a client elsewhere makes no segments
+    import fcntl
+
+    _SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
 
 
 def create_segment(size: int) -> int:

@@ -1,7 +1,7 @@
 """Every message. Each process accepts only its own union of them."""
 
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
@@ -9,6 +9,7 @@ from gpusched.protocol.codec import Count
 from gpusched.protocol.devices import DeviceInfo, DeviceStatus
 from gpusched.protocol.jobs import MAX_GUARD_BYTES, OFFSET_BITS, Home, Job, Launch, Measured
 from gpusched.protocol.kernels import Binary, Inspection, KernelInfo, Source
+from gpusched.protocol.reports import Explanation, JobSummary, Status
 from gpusched.protocol.splits import SplitReport
 
 VERSION = 1
@@ -34,8 +35,9 @@ class Problem(Struct, frozen=True, array_like=True):
 
 class Hello(Message):
     version: int
-    token: bytes = b""  # a context's, from its worker
+    token: bytes = b""  # a context's, from its worker; or an agent's
     is_resuming: bool = False
+    user: str = ""  # for whom an agent connects
 
 
 class Welcome(Message):
@@ -43,6 +45,8 @@ class Welcome(Message):
     max_jobs: int  # unfinished at one time
     max_bytes: int
     spill_bytes: int
+    client: int = 0
+    user: str = ""
 
 
 class Share(Message):
@@ -95,6 +99,68 @@ class ListDevices(Message):
 class Devices(Message):
     request: int
     devices: list[DeviceStatus]
+
+
+class AskStatus(Message):
+    request: int
+
+
+class StatusIs(Message):
+    request: int
+    status: Status
+
+
+class ListJobs(Message):
+    """An admin gets everyone's."""
+
+    request: int
+    most: Annotated[int, Meta(ge=1, le=10_000)]
+
+
+class JobsAre(Message):
+    request: int
+    jobs: list[JobSummary]
+
+
+class Explain(Message):
+    request: int
+    job: str  # its id or its name
+
+
+class Explained(Message):
+    request: int
+    explanation: Explanation | None
+
+
+class CancelNamed(Message):
+    request: int
+    job: str
+    user: str = ""  # for an admin: whose jobs of that name
+
+
+class Drain(Message):
+    request: int
+    device: Count
+    is_drained: bool
+
+
+class Keeping(Message):
+    """For the keeper of detached jobs, or from it. The daemon only passes it on."""
+
+    request: int
+    body: Annotated[bytes, Meta(max_length=64 << 20)]  # none: there is no store, or no such client
+    creates: bool = False  # the store, if there is none
+    client: int = 0
+    user: str = ""
+    is_admin: bool = False
+
+
+class NotKept(Message):
+    """The keeper's refusal."""
+
+    request: int
+    client: int
+    problem: Problem
 
 
 class Resume(Message):
@@ -171,6 +237,7 @@ class Cancel(Message):
 
 class Acknowledged(Message):
     request: int
+    count: int = 0
 
 
 class ReleaseKernel(Message):
@@ -201,8 +268,10 @@ class Progressed(Message):
 
 Release = ReleaseKernel | ReleaseFixed | ReleaseArray
 ForScheduler = Submit | Cancel | CreateArray | DefinePlan | FailureSeen | Release
-FromClient = ForScheduler | ListDevices | Resume | Compile | Inspect
-Answer = Devices | Compiled | Inspected | Planned | Acknowledged | Refused
+Inquiry = AskStatus | ListJobs | Explain | CancelNamed | Drain
+FromClient = ForScheduler | Inquiry | Keeping | ListDevices | Resume | Compile | Inspect
+Report = StatusIs | JobsAre | Explained
+Answer = Devices | Compiled | Inspected | Planned | Report | Keeping | Acknowledged | Refused
 ToClient = Finished | Failed | Progressed | Answer
 
 
@@ -301,6 +370,12 @@ class Ran(Message):
     overruns: dict[int, Problem] = {}  # by the job's index in the run
 
 
+class Configure(Message):
+    """For an agent: the daemon's settings."""
+
+    settings: dict[str, Any]
+
+
 class Build(Message):
     source: Source
     targets: list[str]
@@ -317,3 +392,5 @@ FromContext = Ready | Ran
 ToContext = Run | Move | Load | LoadPlan | ReleaseKernel | ReleaseFixed | Unshare
 FromCompiler = Ready | Built | Inspected | Refused
 ToCompiler = Build | Inspect
+FromAgent = Ready | Keeping | NotKept
+ToAgent = Configure | Keeping

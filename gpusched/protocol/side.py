@@ -1,9 +1,12 @@
 """The Unix socket beside the ZeroMQ one. It proves who a peer is, passes shared memory, and
 closes when either end dies, none of which ZeroMQ does."""
 
+import contextlib
 import os
 import socket
 import struct
+from array import array
+from importlib import import_module
 from typing import NamedTuple
 
 from gpusched.errors import ConfigError, Unavailable, rebuilt
@@ -12,6 +15,7 @@ from gpusched.protocol.codec import Decoder, encode
 
 SYSTEM_ADDRESS = "ipc:///run/gpusched/gpusched.sock"
 _SUFFIX = ".side"
+_SO_PEERGROUPS = 59
 _MAX_PATH_BYTES = 107 - len(_SUFFIX)
 _answers = Decoder[messages.SideAnswer](messages.SideAnswer)
 
@@ -42,12 +46,19 @@ def new_socket() -> socket.socket:
 class Credentials(NamedTuple):
     pid: int
     uid: int
-    gid: int
+    groups: tuple[int, ...]
 
 
 def peer(connection: socket.socket) -> Credentials:
     packed = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    return Credentials(*struct.unpack("iII", packed))
+    pid, uid, gid = struct.unpack("iII", packed)
+    try:
+        others = array("I", connection.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, 1024))
+    except OSError:  # over 256 of them, which is all that Python can ask for
+        others = array("I")
+        with contextlib.suppress(KeyError):
+            others.extend(os.getgrouplist(import_module("pwd").getpwuid(uid).pw_name, gid))
+    return Credentials(pid, uid, (gid, *others))
 
 
 def send(connection: socket.socket, message: messages.Message, *descriptors: int) -> None:

@@ -38,3 +38,11 @@ def connect(address: str, token: bytes) -> Socket:
 
 def is_readable(socket: Socket) -> bool:
     return bool(socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
+
+
+def send_or_drop(socket: Socket, data: bytes) -> None:
+    """Where the peer has gone, which its client learns of in another way."""
+    try:  # noqa: SIM105  suppress costs a microsecond
+        socket.send(data)
+    except zmq.Again:
+        pass

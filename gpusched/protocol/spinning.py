@@ -8,18 +8,22 @@ before it sleeps, and meanwhile keeps its ZeroMQ thread on its own core, which i
 import contextlib
 import ctypes
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from time import monotonic
 
+from gpusched.processes import after_fork
 from gpusched.protocol.sockets import THREAD_PREFIX
 
-CORES = len(os.sched_getaffinity(0))
+if sys.platform == "linux":
+    CORES, _libc = len(os.sched_getaffinity(0)), ctypes.CDLL(None)
+    _current_core, _yield = _libc.sched_getcpu, _libc.sched_yield
+else:  # a remote client, which never spins
+    CORES = os.cpu_count() or 1
 SPIN_SECONDS = 0.001 if CORES >= 8 else 0.0  # with few cores it would hold up the awaited process
 # While a device works. Waking from a sleep would show in the time of jobs this short.
 BUSY_SPIN_SECONDS = 25 * SPIN_SECONDS
-_libc = ctypes.CDLL(None)
-_current_core, _yield = _libc.sched_getcpu, _libc.sched_yield
 
 
 class _Companion:
@@ -42,7 +46,7 @@ class _Companion:
 
 
 _companion = _Companion()
-os.register_at_fork(after_in_child=_companion.__init__)  # type: ignore[misc]
+after_fork(after_in_child=_companion.__init__)  # type: ignore[misc]
 
 
 def pause() -> None:

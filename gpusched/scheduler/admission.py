@@ -19,9 +19,8 @@ def add_kernel(client: Client, number: int, binaries: dict[str, Binary]) -> None
     client.kernels[number] = client.kernels.get(number) or Kernel(
         infos[0].name,
         {target: [messages.Load(number, binary)] for target, binary in binaries.items()},
-        runs_alone=any(
-            info.prints or info.footprint for info in infos
-        ),  # lines, or a shard's table
+        # Jobs' printed lines could not be told apart, and a shard has the table to itself.
+        runs_alone=any(info.prints or info.footprint for info in infos),
     )
 
 
@@ -52,9 +51,11 @@ def admit(state: State, client: Client, submit: messages.Submit) -> None:
         return
     kernels = [client.kernels[launch.kernel] for launch in launches]
     queues = [
-        state.queue((client, launch.devices, False), is_newcomer=not tasks) for launch in launches
+        state.queue((client, launch.devices, False, launch.priority), is_newcomer=not tasks)
+        for launch in launches
     ]
     overheads = [launch.heap + (launch.fixed.memory if launch.fixed else 0) for launch in launches]
+    client.user.jobs += len(submit.jobs)
     known_to_fit = [-1] * len(launches)
     known_speeds: dict[tuple[int, int], Speeds] = {}
     for job in submit.jobs:
@@ -67,7 +68,9 @@ def admit(state: State, client: Client, submit: messages.Submit) -> None:
         if (speeds := known_speeds.get((index, memory))) is None:
             speeds = known_speeds[index, memory] = kernel.costs.speeds(launch, memory)
         memory += overheads[index]
-        task = tasks[job.id] = Task(job, launch, kernel, speeds, memory, QUEUED, arrays)
+        task = tasks[job.id] = Task(
+            client.user, state.now, job, launch, kernel, speeds, memory, QUEUED, arrays
+        )
         for array, access in arrays:
             array.holders += 1
             order.link(task, array.history, access)
@@ -117,6 +120,10 @@ def _refusal(state: State, client: Client, submit: messages.Submit) -> Error | N
         return ProtocolError("A job's resident array has been freed.")
     if len(client.tasks) + len(ids) > state.max_jobs:
         return Denied(f"A client may have {state.max_jobs:,} unfinished jobs (max_queued_jobs).")
+    if (user := client.user).jobs + len(ids) > user.quota.queued_jobs:
+        return Denied(
+            f"{user.name} may have {user.quota.queued_jobs:,} unfinished jobs (queued_jobs)."
+        )
     return None
 
 
@@ -124,13 +131,14 @@ def why_unplaceable(state: State, task: Task) -> Error | None:
     most = -1
     for worker in state.workers.values():
         if may_ever_run(task, worker):
-            if task.memory <= worker.memory or task.is_split:
+            if task.memory <= worker.memory_for(task.user) or task.is_split:
                 return None
-            most = max(most, worker.memory)
+            most = max(most, worker.memory_for(task.user))
     name = endings.title(task)
     if most < 0:
         return Unavailable(f"{name} can run on no working device. See client.devices().")
+    quota = " (your device_memory quota)" * (most == task.user.quota.device_memory)
     return OutOfMemory(
         f"{name} needs {task.memory:,} bytes of device memory, and the largest device that can run "
-        f"it has {most:,}. Run it on smaller pieces, or split it by gs.rows."
+        f"it has {most:,}{quota}. Run it on smaller pieces, or split it by gs.rows."
     )

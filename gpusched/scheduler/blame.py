@@ -10,11 +10,11 @@ from math import nan
 from gpusched.errors import DataLost, Error, JobTimeout, KernelFault, Unavailable
 from gpusched.protocol.jobs import ALL_LAUNCHED, ARRAY, READ, TRANSFER, WRITE, Measured
 from gpusched.protocol.messages import Cause, Problem
-from gpusched.scheduler import contexts, endings, moves, placement, results
+from gpusched.scheduler import contexts, endings, moves, placement, results, runs
 from gpusched.scheduler.events import ContextLost
 from gpusched.scheduler.state import Array, Client, Context, Run, State, Task
 
-_MAX_ATTEMPTS = 6
+MAX_ATTEMPTS = 6
 _LOSSES_TO_ACCUSE = 2
 
 
@@ -63,7 +63,7 @@ class Loss:
         """None where it may run again."""
         name, obstacle = endings.title(task), self._why_not_again(task)
         if task is self.overdue:
-            return timeout_error(name, task.launch.timeout)
+            return timeout_error(name, runs.with_quota(task).timeout)
         if self.is_fault and self.running == {task} and task.launch.kernel != TRANSFER:
             is_first = not (obstacle or task.is_convicted or task.launch.debug)
             if not (is_first and self._try_elsewhere(client, task)):
@@ -77,10 +77,10 @@ class Loss:
         if not self.is_explained:
             task.attempt += 1
             task.accusation = self._accusation() * (self.worker.losses >= _LOSSES_TO_ACCUSE)
-        if task.attempt <= _MAX_ATTEMPTS:
+        if task.attempt <= MAX_ATTEMPTS:
             return None
         name, reason = endings.title(task), self.event.reason
-        return Unavailable(f"{name} lost its context {_MAX_ATTEMPTS} times, last: {reason}")
+        return Unavailable(f"{name} lost its context {MAX_ATTEMPTS} times, last: {reason}")
 
     def _try_elsewhere(self, client: Client, task: Task) -> bool:
         endings.send_elsewhere(client, task, self.worker)
@@ -117,7 +117,7 @@ def on_lost(state: State, event: ContextLost) -> None:
         contexts.note_offence(state, context.user)
     context.closing = True
     del worker.contexts[context.user, context.heap, context.debug]
-    worker.used -= context.heap + sum(size for _, size in context.fixed.values())
+    worker.charge(context.user, -context.heap - sum(size for _, size in context.fixed.values()))
     for move in context.moves.values():
         moves.settle(state, move, has_arrived=loss.progress(move.id) == 2)
     again = [(run, _judge(state, run, loss)) for run in context.runs.values()]
@@ -125,7 +125,7 @@ def on_lost(state: State, event: ContextLost) -> None:
         endings.run_again(state, run.client, tasks)
     rerun = {task for _, tasks in again for task in tasks}
     for task, client in {move.task: move.client for move in context.moves.values()}.items():
-        if task not in rerun and (error := loss.count_attempt(client, task)):
+        if task and task not in rerun and (error := loss.count_attempt(client, task)):
             endings.fail_when_stopped(state, client, task, Problem.of(error))
 
 
@@ -146,6 +146,9 @@ def _judge(state: State, run: Run, loss: Loss) -> list[Task]:
         else:
             if task.failure and task.replaces_array:  # its old contents have gone already
                 endings.spoil(task, loss.event.reason)
+            task.note(
+                state.now, f"Its context on device {loss.worker.id} ended: {loss.event.reason}"
+            )
             task.suspect |= loss.is_fault and task in loss.running
             again.append(task)
     return again

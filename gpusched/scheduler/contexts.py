@@ -3,35 +3,41 @@
 from gpusched.protocol.jobs import Launch
 from gpusched.protocol.messages import ReleaseFixed
 from gpusched.scheduler.events import CloseContext, OpenContext, ToContext
-from gpusched.scheduler.state import Client, Context, State, Worker
+from gpusched.scheduler.state import Client, Context, State, User, Worker
 
 _FREE_OFFENCES, _LONGEST_WAIT, _FORGIVEN_SECONDS = 3, 30.0, 120.0
 
 
-def context_for(state: State, worker: Worker, user: int, launch: Launch) -> Context:
+def context_for(state: State, worker: Worker, user: User, launch: Launch) -> Context:
     if context := worker.context_for(user, launch):
         return context
     for other in worker.contexts.values():
-        if other.user == user and launch.heap and other.heap and not (other.runs or other.moves):
+        if other.user is user and launch.heap and other.heap and is_idle(other):
             close(state, other)
-    context = Context(next(state.ids), worker, user, launch.heap, launch.debug)
+    context = Context(
+        next(state.ids), worker, user, launch.heap, launch.debug, state.now, state.now
+    )
     worker.contexts[user, launch.heap, launch.debug] = state.contexts[context.id] = context
-    worker.used += launch.heap
-    state.actions.append(OpenContext(context.id, worker.id, user, launch.debug))
+    worker.charge(user, launch.heap)
+    state.actions.append(OpenContext(context.id, worker.id, user.name, launch.debug))
     return context
 
 
-def note_offence(state: State, user: int) -> None:
-    count, latest = state.offences.get(user, (0, state.now))
-    state.offences[user] = count * (state.now < latest + _FORGIVEN_SECONDS) + 1, state.now
+def is_idle(context: Context) -> bool:
+    return not (context.runs or context.moves)
 
 
-def must_wait_for_one(state: State, user: int) -> bool:
-    """Starting a context stalls a card, so a user who keeps ruining them waits, if shared."""
-    count, latest = state.offences.get(user, (0, 0.0))
-    if count <= _FREE_OFFENCES or all(client.user == user for client in state.clients.values()):
+def note_offence(state: State, user: User) -> None:
+    user.offences = user.offences * (state.now < user.offended + _FORGIVEN_SECONDS) + 1
+    user.offended = state.now
+
+
+def is_penalised(state: State, user: User) -> bool:
+    """Starting a context stalls a card, so a user who keeps ruining them waits, if it is shared."""
+    if user.offences <= _FREE_OFFENCES or user.clients == len(state.clients):
         return False
-    return state.now < latest + min(2.0 ** min(count - _FREE_OFFENCES - 1, 10), _LONGEST_WAIT)
+    wait = min(2.0 ** min(user.offences - _FREE_OFFENCES - 1, 10), _LONGEST_WAIT)
+    return state.now < user.offended + wait
 
 
 def close(state: State, context: Context) -> None:
@@ -47,7 +53,7 @@ def close_if_abandoned(state: State, context: Context) -> None:
 
 
 def release_fixed(state: State, context: Context, fixed: int) -> None:
-    context.worker.used -= context.fixed.pop(fixed)[1]
+    context.worker.charge(context.user, -context.fixed.pop(fixed)[1])
     state.actions.append(ToContext(context.id, ReleaseFixed(fixed)))
 
 
@@ -63,5 +69,5 @@ def make_room(state: State, worker: Worker, keep: Context | None, keep_fixed: in
         busy = {f.id for run in context.runs.values() if (f := run.tasks[0].launch.fixed)}
         for fixed in context.fixed.keys() - busy - {keep_fixed if context is keep else None}:
             release_fixed(state, context, fixed)
-        if context.heap and not (context.runs or context.moves) and context is not keep:
+        if context.heap and is_idle(context) and context is not keep:
             close(state, context)

@@ -1,22 +1,37 @@
-"""Serves the queues in turn, a run each, until no worker can take more."""
+"""Serves the user who has had least, a run at a time, until no worker can take more."""
 
+import heapq
 from collections import deque
 
 from gpusched.protocol.jobs import TRANSFER
-from gpusched.scheduler import contexts, endings, moves, placement, storage
+from gpusched.scheduler import contexts, endings, moves, placement, retiring, storage
+from gpusched.scheduler.placement import Reserved
 from gpusched.scheduler.runs import may_follow, start_run
 from gpusched.scheduler.splitting import turns
-from gpusched.scheduler.state import QUEUED, Client, Context, Crew, QueueKey, State, Task, Worker
+from gpusched.scheduler.state import (
+    QUEUED,
+    Client,
+    Context,
+    Crew,
+    QueueKey,
+    State,
+    Task,
+    User,
+    Worker,
+)
 
 
 def dispatch(state: State) -> None:
     state.holding = False
-    reserved: set[Worker] = set()  # getting ready for a job that was passed over
-    passed: dict[QueueKey, None] = {}
-    queues = state.queues
-    while state.open and len(queues) > len(passed):
-        key = next(key for key in queues if key not in passed) if passed else next(iter(queues))
-        (client, place, _), queue = key, queues[key]
+    reserved: Reserved = set()
+    passed: set[QueueKey] = set()
+    stuck: list[User] = []
+    while state.open and state.waiting:
+        user = heapq.heappop(state.waiting)[2]
+        if (key := _next_queue(user, passed)) is None:
+            stuck.append(user)
+            continue
+        (client, place, _, _), queue = key, user.queues[key]
         if place == "split":
             is_served = bool(queue) and turns.serve(state, client, queue)
         elif isinstance(place, Context):
@@ -24,14 +39,26 @@ def dispatch(state: State) -> None:
         else:
             is_served = _serve(state, client, queue, reserved)
         if not queue:
-            del queues[key]
+            del user.queues[key]
         elif is_served:
-            queues.move_to_end(key)
+            user.queues.move_to_end(key)
         else:
-            passed[key] = None
+            passed.add(key)
+        user.is_waiting = False
+        if user.queues:
+            state.await_turn(user)
+    for user in stuck:
+        state.await_turn(user)
 
 
-def _serve(state: State, client: Client, queue: deque[Task], reserved: set[Worker]) -> bool:
+def _next_queue(user: User, passed: set[QueueKey]) -> QueueKey | None:
+    keys = (key for key in user.queues if key not in passed) if passed else iter(user.queues)
+    return (
+        max(keys, key=lambda key: key[3], default=None) if user.has_priorities else next(keys, None)
+    )
+
+
+def _serve(state: State, client: Client, queue: deque[Task], reserved: Reserved) -> bool:
     """Whether the queue has moved."""
     while queue and queue[0].stage is not QUEUED:
         queue.popleft()
@@ -46,12 +73,15 @@ def _serve(state: State, client: Client, queue: deque[Task], reserved: set[Worke
         task.is_split = True
         state.enqueue(client, queue.popleft())
         return True
-    if state.suspects.get(client.user) and not task.suspect:
+    if client.user.suspects and not task.suspect:
         return False  # the user's contexts must empty for the suspects
-    workers = placement.choose(state, client, queue, reserved)
-    for worker in workers[: 1 if task.arrays else None]:
-        if state.offences and _is_held_back(state, client, task, worker):
+    first_choice = None
+    for worker in placement.choose(state, client, queue, reserved):
+        if not (
+            worker.context_for(client.user, task.launch) or _may_open(state, client.user, worker)
+        ):
             continue
+        first_choice = first_choice or worker
         if _make_room(state, client, task, worker):
             context = contexts.context_for(state, worker, client.user, task.launch)
             if task.arrays:
@@ -60,22 +90,24 @@ def _serve(state: State, client: Client, queue: deque[Task], reserved: set[Worke
                 start_run(state, client, queue, context)
         if task.stage is not QUEUED:
             return True
-    if workers and not _is_held_back(state, client, task, workers[0]):
-        reserved.add(workers[0])
+        if task.arrays:
+            break
+    # A user who waits for room within their own quota holds up nobody else.
+    if first_choice:
+        is_own = first_choice.is_quota_binding(client.user)
+        is_own = is_own and _shortfall(client, task, first_choice) > 0
+        reserved.add((first_choice, client.user if is_own else None))
     return False
 
 
-def _is_held_back(state: State, client: Client, task: Task, worker: Worker) -> bool:
-    if worker.context_for(client.user, task.launch) or not contexts.must_wait_for_one(
-        state, client.user
-    ):
-        return False
-    state.holding = True
-    return True
+def _may_open(state: State, user: User, worker: Worker) -> bool:
+    may = not contexts.is_penalised(state, user) and retiring.has_place(state, worker)
+    state.holding |= not may
+    return may
 
 
 def _serve_followers(
-    state: State, client: Client, queue: deque[Task], context: Context, reserved: set[Worker]
+    state: State, client: Client, queue: deque[Task], context: Context, reserved: Reserved
 ) -> bool:
     """One that cannot follow is dropped here, and is queued once it is no longer blocked."""
     worker = context.worker
@@ -86,8 +118,8 @@ def _serve_followers(
     if (
         not queue
         or worker not in state.open
-        or worker in reserved
-        or state.suspects.get(client.user)
+        or placement.is_reserved(reserved, worker, client.user)
+        or client.user.suspects
     ):
         return False
     if not placement.is_free_for(context, queue[0]) or placement.is_far_ahead(queue[0], worker):
@@ -105,7 +137,7 @@ def _shortfall(client: Client, task: Task, worker: Worker) -> int:
         needed += launch.fixed.memory
     if task.arrays:
         needed += moves.missing_room(task, worker)
-    return worker.used + needed - worker.memory
+    return needed - worker.room_for(client.user)
 
 
 def _make_room(state: State, client: Client, task: Task, worker: Worker) -> bool:
@@ -114,5 +146,9 @@ def _make_room(state: State, client: Client, task: Task, worker: Worker) -> bool
     launch = task.launch
     context = worker.context_for(client.user, launch)
     contexts.make_room(state, worker, context, launch.fixed.id if launch.fixed else None)
-    moves.evict(state, worker, _shortfall(client, task, worker) - worker.passing, client, task)
+    passing = worker.passing
+    if worker.is_quota_binding(client.user):
+        own = (each for each in worker.contexts.values() if each.user is client.user)
+        passing = sum(run.memory for each in own for run in each.runs.values())
+    moves.evict(state, worker, _shortfall(client, task, worker) - passing, client, task)
     return task.stage is QUEUED and _shortfall(client, task, worker) <= 0

@@ -19,6 +19,7 @@ from gpusched.scheduler.state import (
     Client,
     Crew,
     Failure,
+    Fate,
     Run,
     State,
     Task,
@@ -74,6 +75,7 @@ def note_writes(state: State, task: Task, run: Run) -> None:
 
 def _let_go(state: State, client: Client, task: Task) -> None:
     del client.tasks[task.job.id]
+    client.user.jobs -= type(client) is Client
     for array, _ in task.arrays:
         storage.let_go(state, array)
     task.arrays = ()
@@ -92,19 +94,22 @@ def spoil(task: Task, cause: str) -> None:
 
 def cancel(state: State, client: Client, jobs: list[int], stops_running: bool = True) -> None:
     """Only ending its context stops a kernel, so one that is about to finish may do so."""
-    stopped: set[Run] = set()
+    stopped: dict[Run, bool] = {}  # and whether it is a plan's
     for task in filter(None, map(client.tasks.get, jobs)):
         if task.stage is not RUNNING or stops_running:
             fail_when_stopped(state, client, task, _CANCELLED)
-        if (run := task.run) and stops_running and run not in stopped:
-            stopped.add(run)
-            seconds = _PLAN_GRACE_SECONDS + 3 * run.seconds if task.slices else _GRACE_SECONDS
-            if task.launch.kernel != TRANSFER:
-                state.actions.append(StopRun(run.context.id, run.id, seconds))
-        elif (crew := client.crews.get(task)) and task.slices:
-            for run in filter(None, (step.run for step in crew.tasks.values())):
-                seconds = _PLAN_GRACE_SECONDS + 3 * run.seconds
-                state.actions.append(StopRun(run.context.id, run.id, seconds))
+        crew = client.crews.get(task) if task.slices else None
+        for part in (crew.tasks.values() if crew else [task]) if stops_running else ():
+            if part.run:
+                stopped[part.run] = task.slices is not None
+    for run, is_plans in stopped.items():
+        stop(state, run, is_plans)
+
+
+def stop(state: State, run: Run, is_plans: bool) -> None:
+    seconds = _PLAN_GRACE_SECONDS + 3 * run.seconds if is_plans else _GRACE_SECONDS
+    if run.tasks[0].launch.kernel != TRANSFER:
+        state.actions.append(StopRun(run.context.id, run.id, seconds))
 
 
 def send_elsewhere(client: Client, task: Task, worker: Worker) -> None:
@@ -134,6 +139,8 @@ def fail(state: State, client: Client, task: Task, problem: Problem) -> None:
 
 def pass_on(state: State, client: Client, first: Task, failure: Failure) -> None:
     """Fail this job, and those that would have read what it was to write."""
+    if first.job.id == failure.job and type(client) is Client and failure.problem is not _CANCELLED:
+        state.failed.append(Fate(client.id, first, failure.problem, state.now))
     first.failure, reached = failure, [first]
     for task in reached:
         for later, needs in task.later or ():
@@ -147,7 +154,7 @@ def pass_on(state: State, client: Client, first: Task, failure: Failure) -> None
     for task in failing:
         reports.setdefault(_problem_of(task, failure), []).append(task.job.id)
         if task.stage is QUEUED:
-            state.suspects[client.user] -= task.suspect
+            client.user.suspects -= task.suspect
         task.stage = SKIPPED
         _let_go(state, client, task)
     for task in [task for task in failing if not task.blockers]:

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from gpusched.protocol import messages
 from gpusched.protocol.kernels import Binary
+from gpusched.quotas import Quota
 
 
 class WorkerReady(Struct):
@@ -13,6 +14,7 @@ class WorkerReady(Struct):
     uuid: str = ""
     peers: tuple[str, ...] = ()
     threads: int = 0  # that it runs at once
+    max_contexts: int = 16
 
 
 class WorkerLost(Struct):
@@ -27,9 +29,20 @@ class WorkerQuarantined(Struct):
     is_memory_bad: bool
 
 
+class WorkerDrained(Struct):
+    worker: int
+    is_drained: bool
+
+
+class QuotaChanged(Struct):
+    user: str
+    quota: Quota
+
+
 class ClientJoined(Struct):
     client: int
-    user: int
+    user: str
+    quota: Quota = Quota()
 
 
 class ClientLeft(Struct):
@@ -61,7 +74,7 @@ class ContextLost(Struct):
 
 
 class Tick(Struct):
-    """Time has passed while a job was held back."""
+    """Time has passed."""
 
 
 class ToClient(Struct):
@@ -77,7 +90,7 @@ class ToContext(Struct):
 class OpenContext(Struct):
     context: int
     worker: int
-    user: int
+    user: str
     debug: bool
 
 
@@ -106,7 +119,7 @@ class OpenSlab(Struct):
     """This user's contexts may now make it and map it."""
 
     slab: int
-    user: int
+    user: str
 
 
 class CloseSlab(Struct):
@@ -117,6 +130,8 @@ Event = (
     WorkerReady
     | WorkerLost
     | WorkerQuarantined
+    | WorkerDrained
+    | QuotaChanged
     | ClientJoined
     | ClientLeft
     | KernelBuilt

@@ -4,10 +4,19 @@ from gpusched.errors import DataLost, Denied
 from gpusched.protocol import messages
 from gpusched.protocol.jobs import TRANSFER
 from gpusched.protocol.messages import Cause, Problem
-from gpusched.scheduler import admission, blame, contexts, endings, events, results, storage
+from gpusched.scheduler import (
+    admission,
+    blame,
+    contexts,
+    endings,
+    events,
+    results,
+    retiring,
+    storage,
+)
 from gpusched.scheduler.dispatch import dispatch
 from gpusched.scheduler.splitting import crews
-from gpusched.scheduler.state import RUNNING, Client, Crew, Kernel, State, Worker
+from gpusched.scheduler.state import RUNNING, Client, Crew, Kernel, State, User, Worker
 
 _RESTARTED = Problem.of(
     DataLost("A resident array was lost when the daemon restarted. Fill it again with .set().")
@@ -27,9 +36,19 @@ def step(state: State, event: events.Event, now: float) -> list[events.Action]:
             admission.add_kernel(state.clients[event.client], event.kernel, event.binaries)
         case events.ClientJoined():
             transfer = Kernel("A resident array's copy", None, runs_alone=True)
-            state.clients[event.client] = Client(
-                event.client, event.user, kernels={TRANSFER: transfer}
-            )
+            user = state.users.setdefault(event.user, User(event.user, event.quota))
+            user.clients += 1
+            state.clients[event.client] = Client(event.client, user, kernels={TRANSFER: transfer})
+        case events.QuotaChanged():
+            state.users[event.user].quota = event.quota
+            _fail_unplaceable(state)
+        case events.WorkerDrained() if worker := state.workers.get(event.worker):
+            worker.is_drained = event.is_drained
+            _release_crews_from(state, worker)
+            retiring.review(state, worker)
+        case events.Tick():
+            for worker in state.workers.values():
+                retiring.review(state, worker)
         case events.ClientLeft():
             _on_client_left(state, state.clients.pop(event.client))
         case events.WorkerReady():
@@ -97,17 +116,17 @@ def _on_client_left(state: State, client: Client) -> None:
         storage.let_go(state, array)
     for store in (state.host, *state.workers.values()):
         storage.close_empty_slabs(state, store, client)
-    user_stays = any(other.user == client.user for other in state.clients.values())
+    client.user.clients -= 1
     contexts.release_all_fixed(state, client)
     for context in state.contexts.values():
-        if context.user == client.user:
-            (contexts.close_if_abandoned if user_stays else contexts.close)(state, context)
+        if context.user is client.user:
+            (contexts.close_if_abandoned if client.user.clients else contexts.close)(state, context)
 
 
 def _on_worker_ready(state: State, event: events.WorkerReady) -> None:
     """One that returns keeps its ledger, since its resident arrays have outlived it."""
     new = Worker(event.memory, id=event.worker, target=event.target, uuid=event.uuid)
-    new.peers, new.threads = {*event.peers}, event.threads
+    new.peers, new.threads, new.max_contexts = {*event.peers}, event.threads, event.max_contexts
     worker = state.workers.setdefault(event.worker, new)
     worker.up, worker.losses = True, 0
     state.targets.add(event.target)
@@ -118,13 +137,17 @@ def _all_crews(state: State) -> list[Crew]:
     return [crew for client in state.clients.values() for crew in client.crews.values()]
 
 
-def _take_down(state: State, worker: Worker, loses_memory: bool) -> None:
-    worker.up = False
+def _release_crews_from(state: State, worker: Worker) -> None:
     state.review(worker)
     for crew in _all_crews(state):
         for task in crew.tasks.values():
             if task.launch.devices == (worker.id,):
                 endings.send_elsewhere(crew, task, worker)
+
+
+def _take_down(state: State, worker: Worker, loses_memory: bool) -> None:
+    worker.up = False
+    _release_crews_from(state, worker)
     if loses_memory:
         for context in worker.contexts.values():
             contexts.close(state, context)
@@ -141,6 +164,10 @@ def _on_worker_lost(state: State, worker: Worker, is_returning: bool) -> None:
     if is_returning:
         return
     del state.workers[worker.id]
+    _fail_unplaceable(state)
+
+
+def _fail_unplaceable(state: State) -> None:
     for client in (*state.clients.values(), *_all_crews(state)):
         for task in list(client.tasks.values()):
             if task.stage is not RUNNING and (error := admission.why_unplaceable(state, task)):

@@ -104,20 +104,28 @@ def evict(state: State, worker: Worker, shortfall: int, client: Client, task: Ta
         for copy in filter(None, needed)
         if copy.charge > storage.charge_for(copy.array, task.reach(copy.array))
     ]
-    for copy in [copy for copy in worker.copies if copy not in needed] + roomy:
+    others = [copy for copy in worker.copies if copy not in needed]
+    if worker.is_quota_binding(client.user):
+        others = [copy for copy in others if copy.array.client.user is client.user]
+    for copy in others + roomy:
         if shortfall <= 0 or task.stage is not QUEUED:
             break
         shortfall -= copy.charge
-        if copy.users:
-            continue
-        if copy.array.lost or not (pieces := storage.only_in(copy)):
-            storage.drop(state, copy)
-        else:
-            _spill(state, copy, worker, (pieces[0][0], pieces[-1][1]), client, task)
+        vacate(state, copy, worker, client, task)
+
+
+def vacate(state: State, copy: Copy, worker: Worker, client: Client, task: Task | None) -> None:
+    """Drop it, or start moving what only it holds to the host."""
+    if copy.users:
+        return
+    if copy.array.lost or not (pieces := storage.only_in(copy)):
+        storage.drop(state, copy)
+    else:
+        _spill(state, copy, worker, (pieces[0][0], pieces[-1][1]), client, task)
 
 
 def _spill(
-    state: State, copy: Copy, worker: Worker, wanted: Range, client: Client, task: Task
+    state: State, copy: Copy, worker: Worker, wanted: Range, client: Client, task: Task | None
 ) -> None:
     host, array = state.host, copy.array
     target = storage.find(array, host, wanted)
@@ -134,10 +142,10 @@ def _spill(
                 for piece in storage.landed(copy, gap):
                     if not any(_overlap(piece, move.range) for move in target.arriving):
                         _start(state, context, copy, target, piece, client, task)
-    elif not any(context.moves for context in state.contexts.values()):
+    elif task and not any(context.moves for context in state.contexts.values()):
         error = OutOfMemory(
             f"{endings.title(task)} needs a resident array of {charge:,} bytes moved to the "
-            f"host, which has {host.memory - host.used:,} left for that (spill_memory_mib). "
+            f"host, which has {host.memory - host.used:,} left for that (spill_memory). "
             "Free some resident arrays."
         )
         endings.fail(state, client, task, Problem.of(error))
@@ -160,7 +168,7 @@ def _start(
     target: Copy,
     piece: Range,
     client: Client,
-    task: Task,
+    task: Task | None,
 ) -> None:
     move = Move(next(state.ids), context, source, target, piece, client, task)
     context.moves[move.id] = move
@@ -197,12 +205,15 @@ def on_crowded(state: State, client: Client, tasks: list[Task], context: Context
         endings.send_elsewhere(client, task, worker)
     if (first := tasks[0]).stage is QUEUED:
         contexts.make_room(state, worker, context, None)
+        for other in worker.contexts.values():
+            if other is not context and contexts.is_idle(other):
+                contexts.close(state, other)
         evict(state, worker, first.memory, client, first)
 
 
 def on_ended(state: State, move: Move, problem: Problem | None) -> None:
     settle(state, move, has_arrived=problem is None)
-    if problem is None:
+    if problem is None or move.task is None:
         return
     source, worker = move.source.store if move.source else None, move.context.worker
     if problem.kind == Crowded.__name__:

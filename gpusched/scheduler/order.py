@@ -83,7 +83,7 @@ def offer(state: State, client: Client, task: Task) -> None:
         # With several workers only the next in line follows. The others may do better elsewhere.
         is_next = earlier.later and earlier.later[0][0] is task
         if earlier.run and (is_next or len(state.workers) == 1):
-            state.queue((client, earlier.run.context, False)).append(task)
+            state.queue((client, earlier.run.context, False, task.launch.priority)).append(task)
             return
 
 

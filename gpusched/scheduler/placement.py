@@ -13,6 +13,7 @@ from gpusched.scheduler.state import (
     Crew,
     State,
     Task,
+    User,
     Worker,
 )
 
@@ -20,6 +21,12 @@ UNTIMED_SECONDS = 0.01
 _LONG_SECONDS = 0.01  # past this, the gap between two jobs no longer matters
 _BUSY_SECONDS = 200e-6  # the least that waiting behind another job costs
 _CANDIDATES = 8  # open workers compared for one choice
+# Workers that are getting ready for a job that was passed over, and against whom if not all.
+Reserved = set[tuple[Worker, User | None]]
+
+
+def is_reserved(reserved: Reserved, worker: Worker, user: User) -> bool:
+    return bool(reserved) and ((worker, None) in reserved or (worker, user) in reserved)
 
 
 def may_ever_run(task: Task, worker: Worker) -> bool:
@@ -29,7 +36,7 @@ def may_ever_run(task: Task, worker: Worker) -> bool:
 
 def is_free_for(context: Context, task: Task) -> bool:
     """A suspect has its context to itself."""
-    if context.closing:
+    if context.closing or context.is_retiring:
         return False
     return not context.runs or not (
         task.suspect or next(iter(context.runs.values())).tasks[0].suspect
@@ -45,7 +52,7 @@ def is_far_ahead(follower: Task, worker: Worker) -> bool:
     return False
 
 
-def choose(state: State, client: Client, queue: deque[Task], reserved: set[Worker]) -> list[Worker]:
+def choose(state: State, client: Client, queue: deque[Task], reserved: Reserved) -> list[Worker]:
     """The workers that should take the queue's first job now, by when they would finish it."""
     task, speeds = queue[0], queue[0].speeds
     if isinstance(client, Crew) and len(devices := task.launch.devices or ()) == 1:
@@ -53,10 +60,10 @@ def choose(state: State, client: Client, queue: deque[Task], reserved: set[Worke
             return []
         context = worker.context_for(client.user, task.launch)
         is_free = worker in state.open and (context is None or is_free_for(context, task))
-        return [worker] if is_free and worker not in reserved else []
+        return [worker] if is_free and not is_reserved(reserved, worker, client.user) else []
     able, holders = list[Worker](), list[Worker]()
     for worker in state.open:
-        if worker not in reserved and suits(task, worker):
+        if not is_reserved(reserved, worker, client.user) and suits(task, worker):
             able.append(worker)
             if len(able) == _CANDIDATES:
                 break
@@ -64,9 +71,15 @@ def choose(state: State, client: Client, queue: deque[Task], reserved: set[Worke
         stores = {copy.store: None for copy in array.copies}
         holders += [s for s in stores if isinstance(s, Worker) and suits(task, s)]
     if holders:
-        able = [w for w in dict.fromkeys(able + holders) if w in state.open and w not in reserved]
+        able = [
+            w
+            for w in dict.fromkeys(able + holders)
+            if w in state.open and not is_reserved(reserved, w, client.user)
+        ]
     if (avoided := task.avoids) and has_other_card(state, task, avoided):
-        able = [w for w in state.open if w not in reserved and suits(task, w)]
+        able = [
+            w for w in state.open if not is_reserved(reserved, w, client.user) and suits(task, w)
+        ]
         return [w for w in able if not w.is_card_of(avoided) and _accepts(state, client, task, w)]
     candidates = [worker for worker in able if _accepts(state, client, task, worker)]
     if task.replaces_array:  # spread new arrays, so that independent chains start apart
@@ -93,7 +106,11 @@ def choose(state: State, client: Client, queue: deque[Task], reserved: set[Worke
 
 
 def suits(task: Task, worker: Worker) -> bool:
-    return worker.up and task.memory <= worker.memory and may_ever_run(task, worker)
+    return (
+        worker.takes_jobs
+        and task.memory <= worker.memory_for(task.user)
+        and may_ever_run(task, worker)
+    )
 
 
 def has_other_card(state: State, task: Task, worker: Worker) -> bool:

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from gpusched.errors import Crowded
 from gpusched.protocol.jobs import MAX_STDOUT, Measured
 from gpusched.protocol.messages import Problem, Progressed, Ran
-from gpusched.scheduler import contexts, endings, moves, order, storage
+from gpusched.scheduler import contexts, endings, moves, order, retiring, storage
 from gpusched.scheduler.costs import Speeds
 from gpusched.scheduler.events import Accuse, ToClient
 from gpusched.scheduler.state import Context, Run, Slices, State
@@ -17,12 +17,14 @@ def on_ran(state: State, context: Context, ran: Ran) -> None:
     if move := context.moves.pop(ran.run, None):
         moves.on_ended(state, move, ran.problem)
     elif run := context.runs.pop(ran.run, None):
-        settle(state, run)
+        settle(state, run, ran.measured)
         if ran.measured and (ran.overruns or any(task.failure for task in run.tasks)):
             _on_mixed(state, run, ran.measured, ran.overruns)
         elif ran.measured:
             _on_success(state, run, ran.measured)
         elif ran.problem and ran.problem.kind == Crowded.__name__ and not ran.had_effects:
+            for task in run.tasks:
+                task.note(state.now, f"It found no memory on device {context.worker.id}.")
             _put_back(state, run)
             moves.on_crowded(state, run.client, run.tasks, context)
         elif ran.problem:
@@ -30,13 +32,24 @@ def on_ran(state: State, context: Context, ran: Ran) -> None:
         else:
             _put_back(state, run)
         contexts.close_if_abandoned(state, context)
+    if context.is_retiring or context.worker.is_drained:
+        retiring.review(state, context.worker)
 
 
-def settle(state: State, run: Run) -> None:
-    worker = run.context.worker
+def settle(state: State, run: Run, measured: Measured | None = None) -> None:
+    """Its user was charged the predicted time. Without timings, it counts for its whole life."""
+    worker, user, seconds = run.context.worker, run.client.user, state.now - run.started
+    if measured:
+        seconds = (measured.upload + measured.download) * len(run.tasks)
+        seconds += sum([count * each for count, each in measured.kernels])
+    user.seconds += seconds
+    user.time += (seconds - run.seconds) / user.quota.weight
+    if len(state.waiting) <= user.is_waiting:  # using what nobody wanted is no debt
+        state.clock = max(state.clock, user.time)
+    run.context.last_used = state.now
     for copy in run.copies.values():
         storage.stop_using(state, copy)
-    worker.used -= run.memory
+    worker.charge(run.client.user, -run.memory)
     worker.passing -= run.memory
     worker.runs -= 1
     worker.backlog = worker.backlog - run.seconds if worker.runs else 0.0

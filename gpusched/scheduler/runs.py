@@ -2,12 +2,24 @@
 
 from collections import deque
 
+from msgspec.structs import replace
+
 from gpusched.protocol import messages
 from gpusched.protocol.jobs import MAX_BATCH_JOBS, WRITE, Launch
-from gpusched.scheduler import moves, order, storage
+from gpusched.scheduler import endings, moves, order, storage
 from gpusched.scheduler.events import ToContext
 from gpusched.scheduler.placement import UNTIMED_SECONDS, may_ever_run
-from gpusched.scheduler.state import BLOCKED, QUEUED, RUNNING, Client, Context, Run, State, Task
+from gpusched.scheduler.state import (
+    BLOCKED,
+    QUEUED,
+    RUNNING,
+    Client,
+    Context,
+    Crew,
+    Run,
+    State,
+    Task,
+)
 
 # Tiny jobs that are waiting anyway share a run, with its message, its copies and its events.
 _TINY_SECONDS = 100e-6
@@ -33,15 +45,15 @@ def start_run(state: State, client: Client, queue: deque[Task], context: Context
     """The first job has its memory and its arrays."""
     worker, first = context.worker, queue.popleft()
     is_following = first.stage is BLOCKED
-    run = Run(next(state.ids), client, context)
+    run = Run(next(state.ids), client, context, state.now)
     message = messages.Run(run.id, [], [], {}, [])
     indices: dict[int, int] = {}  # of the launches, by their identity
     if (fixed := first.launch.fixed) and fixed.id not in context.fixed:
         context.fixed[fixed.id] = client, fixed.memory
-        worker.used += fixed.memory
+        worker.charge(client.user, fixed.memory)
     if first.suspect:
-        state.suspects[client.user] -= 1
-    room = min(_BATCH_BYTES, worker.memory - worker.used)
+        client.user.suspects -= 1
+    room = min(_BATCH_BYTES, worker.room_for(client.user))
 
     task, seconds = first, first.speeds.on(worker.id) or UNTIMED_SECONDS
     is_batch = first.speeds.seconds.get(worker.id, 1) <= _TINY_SECONDS
@@ -80,13 +92,17 @@ def start_run(state: State, client: Client, queue: deque[Task], context: Context
         run.repeat = message.repeat = min(first.slices.left, fitting)
         run.seconds *= run.repeat
     context.runs[run.id] = run
-    worker.used += run.memory
+    worker.charge(client.user, run.memory)
+    state.clock = max(state.clock, client.user.time)
+    client.user.time += run.seconds / client.user.quota.weight
     worker.passing += run.memory
     worker.due = (worker.due if worker.runs else state.now) + run.seconds
     worker.backlog += run.seconds
     worker.runs += 1
     state.review(worker)
     state.actions.append(ToContext(context.id, message))
+    if type(client) is Crew and client.task.failure:  # a cancelled plan is ending its repeat
+        endings.stop(state, run, is_plans=True)
 
 
 def _may_join(task: Task, first: Task, context: Context, is_following: bool) -> bool:
@@ -106,9 +122,16 @@ def _may_join(task: Task, first: Task, context: Context, is_following: bool) -> 
     )
 
 
+def with_quota(task: Task) -> Launch:
+    launch, most = task.launch, task.user.quota.running_time
+    return (
+        replace(launch, timeout=float(most)) if most and not 0 < launch.timeout <= most else launch
+    )
+
+
 def _add_launch(state: State, context: Context, task: Task, message: messages.Run) -> int:
     """Gives its index in the message. The context gets the kernel first, if it lacks it."""
-    launch, loads = task.launch, task.kernel.loads
+    launch, loads = with_quota(task), task.kernel.loads
     if launch.kernel not in context.kernels and loads:
         for load in loads[context.worker.target]:
             if load.kernel not in context.kernels:

@@ -15,24 +15,27 @@ A split job runs through a *crew*: a client of the scheduler's own, whose jobs a
 
 from __future__ import annotations
 
+import heapq
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from itertools import count
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
 from gpusched.protocol.jobs import TRANSFER, WRITE, Home, Job, Launch
 from gpusched.protocol.messages import Failed, Finished, Load, LoadPlan, Problem
+from gpusched.quotas import Quota
 from gpusched.ranges import Gaps, Range, Ranges
 from gpusched.scheduler.costs import Costs, Cut, Speeds
 from gpusched.scheduler.events import Action
 
 MIN_RUNS = 3  # one uploading, one computing, one downloading
 MAX_RUNS = 8
+_HEAD_START = 0.005
 WINDOW_SECONDS = 0.004  # of work in flight, which hides the way to the context and back
 
 
@@ -66,6 +69,24 @@ class Slices:
     stdout: str = ""
 
 
+@dataclass(eq=False)
+class User:
+    name: str
+    quota: Quota
+    # Its GPU seconds over its weight. Of those with queued jobs, the one with the least goes first.
+    time: float = 0.0
+    seconds: float = 0.0
+    # The queue that was served longest ago is first. Jobs that have left one are skipped over.
+    queues: OrderedDict[QueueKey, deque[Task]] = field(default_factory=OrderedDict)
+    is_waiting: bool = False
+    has_priorities: bool = False
+    clients: int = 0
+    jobs: int = 0  # unfinished
+    suspects: int = 0  # queued ones
+    offences: int = 0  # contexts that it has ruined lately
+    offended: float = 0.0  # when
+
+
 class Reach(NamedTuple):
     used: Range
     own: Range  # that it may write
@@ -74,6 +95,8 @@ class Reach(NamedTuple):
 class Task(Struct, eq=False, gc=False):
     """The scheduler's record of a job."""
 
+    user: User
+    submitted: float
     job: Job
     launch: Launch
     kernel: Kernel
@@ -93,8 +116,12 @@ class Task(Struct, eq=False, gc=False):
     accusation: str = ""  # against that worker, should the job pass on another
     failure: Failure | None = None
     slices: Slices | None = None
+    story: list[tuple[float, str]] | None = None  # what has gone wrong so far, and when
     is_split: bool = False  # a crew may run it, so no job can follow it onto a device
     reaches: dict[Array, Reach] | None = None  # for a shard, where it uses less than the whole
+
+    def note(self, now: float, happening: str) -> None:
+        self.story = [*(self.story or ())[-19:], (now, happening)]
 
     def reach(self, array: Array) -> Range:
         return self.reaches[array].used if self.reaches and array in self.reaches else array.whole
@@ -176,6 +203,20 @@ class Store:
     used: int = 0
     copies: OrderedDict[Copy, None] = field(default_factory=OrderedDict)  # longest unused first
     shared_slabs: dict[Client, list[Slab]] = field(default_factory=dict)  # for small arrays
+    used_by: Counter[User] = field(default_factory=Counter)
+
+    def charge(self, user: User, size: int) -> None:
+        self.used += size
+        self.used_by[user] += size
+
+    def memory_for(self, user: User) -> int:
+        return min(self.memory, user.quota.device_memory or self.memory)
+
+    def is_quota_binding(self, user: User) -> bool:
+        return self.room_for(user) < self.memory - self.used
+
+    def room_for(self, user: User) -> int:
+        return min(self.memory - self.used, self.memory_for(user) - self.used_by[user])
 
 
 @dataclass(eq=False)
@@ -185,30 +226,36 @@ class Worker(Store):
     uuid: str = ""
     peers: set[str] = field(default_factory=set)
     threads: int = 0  # that it runs at once
+    max_contexts: int = 16
     up: bool = True
+    is_drained: bool = False  # it gets no jobs, and its arrays move away
     runs: int = 0
     passing: int = 0  # bytes of `used` that the runs in flight will give back
     backlog: float = 0.0  # predicted seconds in flight
     due: float = 0.0  # when that work should end
     losses: int = 0  # of contexts, unexplained, since a run last went well
-    contexts: dict[tuple[int, int, bool], Context] = field(default_factory=dict)
+    contexts: dict[tuple[User, int, bool], Context] = field(default_factory=dict)
 
-    def context_for(self, user: int, launch: Launch) -> Context | None:
+    def context_for(self, user: User, launch: Launch) -> Context | None:
         return self.contexts.get((user, launch.heap, launch.debug))
 
     def is_card_of(self, other: Worker) -> bool:
         return self is other or self.uuid == other.uuid != ""
 
     @property
+    def takes_jobs(self) -> bool:
+        return self.up and not self.is_drained
+
+    @property
     def has_room(self) -> bool:
         short = self.runs < MAX_RUNS and self.backlog < WINDOW_SECONDS
-        return self.up and (self.runs < MIN_RUNS or short)
+        return self.takes_jobs and (self.runs < MIN_RUNS or short)
 
 
 @dataclass(eq=False)
 class Client:
     id: int
-    user: int
+    user: User
     tasks: dict[int, Task] = field(default_factory=dict)
     kernels: dict[int, Kernel] = field(default_factory=dict)
     arrays: dict[int, Array] = field(default_factory=dict)
@@ -233,6 +280,7 @@ class Run:
     id: int
     client: Client
     context: Context
+    started: float
     tasks: list[Task] = field(default_factory=list)
     copies: dict[int, Copy] = field(default_factory=dict)  # by the array's id
     seconds: float = 0.0
@@ -248,27 +296,39 @@ class Move:
     target: Copy
     range: Range
     client: Client
-    task: Task  # which waits for it
+    task: Task | None  # which waits for it
 
 
 @dataclass(eq=False)
 class Context:
     id: int
     worker: Worker
-    user: int
+    user: User
     heap: int  # CUDA fixes the heap's size for a process's life
     debug: bool
+    opened: float
+    last_used: float
     runs: dict[int, Run] = field(default_factory=dict)
     moves: dict[int, Move] = field(default_factory=dict)
     kernels: set[int] = field(default_factory=set)
     fixed: dict[int, tuple[Client, int]] = field(default_factory=dict)  # whose, and how many bytes
     doubted: int = 0  # runs up to this id may follow one that has failed, so none may follow them
+    is_retiring: bool = False  # it takes no more runs, so that another user gets its place
     closing: bool = False
 
 
 # A client's jobs for the same devices, those that may follow others into this context, or those to
-# be split; and whether they are suspects.
-QueueKey = tuple[Client, tuple[int, ...] | Context | Literal["split"] | None, bool]
+# be split; whether they are suspects; and their priority.
+QueueKey = tuple[Client, tuple[int, ...] | Context | Literal["split"] | None, bool, int]
+
+
+class Fate(NamedTuple):
+    """Of a job that has failed, for `gpusched why`."""
+
+    client: int
+    task: Task
+    problem: Problem
+    ended: float
 
 
 @dataclass
@@ -281,27 +341,36 @@ class State:
     open: OrderedDict[Worker, None] = field(default_factory=OrderedDict)  # the idle ones first
     clients: dict[int, Client] = field(default_factory=dict)
     contexts: dict[int, Context] = field(default_factory=dict)
-    # The queue that was served longest ago is first. Jobs that have left one are skipped over.
-    queues: OrderedDict[QueueKey, deque[Task]] = field(default_factory=OrderedDict)
-    suspects: Counter[int] = field(default_factory=Counter)  # queued ones, by user
+    users: dict[str, User] = field(default_factory=dict)
+    waiting: list[tuple[float, int, User]] = field(default_factory=list)  # a heap, by their time
+    clock: float = 0.0  # the time of the user who was served last
     stirred: dict[Crew, None] = field(default_factory=dict)  # those that have news
-    offences: dict[int, tuple[int, float]] = field(default_factory=dict)  # by user: count and time
+    failed: deque[Fate] = field(default_factory=lambda: deque(maxlen=1000))
+    idle_seconds: float = 600.0  # before a context is closed
     holding: bool = False  # a job is held back, so time matters
     ids: Iterator[int] = field(default_factory=lambda: count(1 << 24))  # past the segments' ids
     actions: list[Action] = field(default_factory=list)
 
     def queue(self, key: QueueKey, is_newcomer: bool = False) -> deque[Task]:
-        if (queue := self.queues.get(key)) is None:
-            queue = self.queues[key] = deque()
-            self.queues.move_to_end(key, last=not is_newcomer)
+        user = key[0].user
+        if (queue := user.queues.get(key)) is None:
+            queue = user.queues[key] = deque()
+            user.queues.move_to_end(key, last=not is_newcomer)
+            user.has_priorities |= key[3] != 0
+            if not user.is_waiting:
+                user.time = max(user.time, self.clock - _HEAD_START)  # idling earns no credit
+                self.await_turn(user)
         return queue
+
+    def await_turn(self, user: User) -> None:
+        user.is_waiting = True
+        heapq.heappush(self.waiting, (user.time, next(self.ids), user))
 
     def enqueue(self, client: Client, task: Task, first: bool = False) -> None:
         task.stage = QUEUED
-        self.suspects[client.user] += task.suspect
-        queue = self.queue(
-            (client, "split" if task.is_split else task.launch.devices, task.suspect)
-        )
+        client.user.suspects += task.suspect
+        place: Any = "split" if task.is_split else task.launch.devices
+        queue = self.queue((client, place, task.suspect, task.launch.priority))
         (queue.appendleft if first else queue.append)(task)
 
     def review(self, worker: Worker) -> None:

@@ -51,7 +51,7 @@ def allocate(state: State, array: Array, store: Store, wanted: Range) -> Copy:
     home = Home(slab.id, slab.size, store is state.host, offset, end - start, start, guard)
     array.copies.append(copy := Copy(array, store, slab, home, charge, start, end))
     store.copies[copy] = None
-    store.used += charge
+    store.charge(array.client.user, charge)
     return copy
 
 
@@ -70,7 +70,7 @@ def _new_slab(state: State, array: Array, store: Store, charge: int) -> Slab:
     slab.gaps.take(charge)
     if is_shared:
         store.shared_slabs.setdefault(array.client, []).append(slab)
-    state.actions.append(OpenSlab(slab.id, array.client.user))
+    state.actions.append(OpenSlab(slab.id, array.client.user.name))
     return slab
 
 
@@ -164,7 +164,7 @@ def let_go(state: State, array: Array) -> None:
 
 def _free(state: State, copy: Copy) -> None:
     store, slab = copy.store, copy.slab
-    store.used -= copy.charge
+    store.charge(copy.array.client.user, -copy.charge)
     slab.gaps.give_back(copy.home.offset, copy.charge)
     if copy.charge > _SMALL_BYTES:
         state.actions.append(CloseSlab(slab.id))

@@ -156,9 +156,9 @@ def test_memory_is_freed_with_the_last_reference_or_the_client(device):
 
 
 def test_a_full_host_is_an_error_that_loses_nothing(device):
-    with gs.local([device], device_memory_mib=10, spill_memory_mib=0) as client:
+    with gs.local([device], device_memory="10 MiB", spill_memory="0 MiB") as client:
         first, second = (client.put(np.ones(6 << 20, np.uint8)) for _ in range(2))
-        with pytest.raises(gs.OutOfMemory, match="spill_memory_mib"):
+        with pytest.raises(gs.OutOfMemory, match="spill_memory"):
             second.get()
         assert first.get().all()
 
@@ -169,7 +169,7 @@ def test_a_full_host_is_an_error_that_loses_nothing(device):
 def test_random_programs_under_tight_memory_equal_numpy(device, workers, peer_copies, n):
     """Each device holds three or four of the eight arrays."""
     memory = 1 if n < 100_000 else 24
-    with gs.local([device] * workers, device_memory_mib=memory, peer_copies=peer_copies) as client:
+    with gs.local([device] * workers, device_memory=memory, peer_copies=peer_copies) as client:
         mix = client.kernel(MIX).over(n)
         for seed in range(3):
             random = np.random.default_rng(seed)

@@ -20,7 +20,7 @@ def test_jobs_spread_over_the_workers(device):
 
 
 def test_the_ledger_admits_waits_or_refuses(device):
-    with gs.local([device], device_memory_mib=100) as client:
+    with gs.local([device], device_memory="100 MiB") as client:
         saxpy = saxpy_over(client, 1)
         jobs = [
             saxpy.submit(m, floats(1), gs.out(m * MIB_OF_FLOATS), 1) for m in (50, 80, 60, 60, 101)
@@ -31,7 +31,7 @@ def test_the_ledger_admits_waits_or_refuses(device):
 
 
 def test_tight_limits_slow_a_client_down_and_lose_nothing(device):
-    settings = {"max_queued_jobs": 10, "max_queued_mib": 2, "pinned_memory_mib": 4}
+    settings = {"max_queued_jobs": 10, "max_queued_memory": "2 MiB", "pinned_memory": "4 MiB"}
     with gs.local([device], **settings) as client:
         jobs = []
         for a, n in enumerate([MIB_OF_FLOATS] * 30 + [1] * 300 + [40 * MIB_OF_FLOATS]):

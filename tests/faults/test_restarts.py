@@ -43,6 +43,8 @@ def test_an_idle_client_keeps_its_kernels_plans_and_pinned_arrays(service):
         with pytest.raises(gs.DataLost, match="restarted"):
             y.get()
         service.restart()
+        assert saxpy(1, floats(1), x, 1)["y"][0] == 4
+        service.restart()
         assert saxpy(2, np.ones(1_000_000, "f4"), gs.out(1), 1)["y"][0] == 2
         y.set(5)
         ones.set(1)

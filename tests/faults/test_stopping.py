@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gpusched as gs
-from support import A_WHILE, TOO_LONG, floats, saxpy_over, spinner, split_kernel
+from support import A_WHILE, TOO_LONG, eventually, floats, saxpy_over, spinner, split_kernel
 
 SOON = TOO_LONG / 4e9  # seconds, well before such a kernel would end by itself
 
@@ -85,3 +85,25 @@ def test_cancelling_a_job_that_waits_on_the_device_spares_the_one_ahead(client):
     ahead, reader = spin.submit(A_WHILE, count), spin.submit(0, gs.const(count))
     assert reader.cancel()
     assert ahead.exception() is None
+
+
+def test_a_cancelled_split_job_says_that_its_pinned_array_is_half_written(client):
+    count = split_kernel(client, "slow_count")[40, 1].options(shards=40).split(counts=gs.rows())
+    (counts := client.empty(40, np.int32))[:] = 0
+    job = count.submit(counts, 100)
+    eventually(counts.any)
+    assert not job.cancel()
+    assert isinstance(job.exception(), gs.DataLost)
+
+
+def test_cancel_reaches_a_plans_later_steps(client):
+    spin, count = spinner(client).options(timeout=600), client.zeros(1, np.int32)
+    with client.plan() as plan:
+        spin(A_WHILE // 2, count)
+        spinner(client).kernel[2, 2].options(timeout=600)(TOO_LONG, count)
+    job = plan.submit()
+    with pytest.raises(TimeoutError):
+        job.result(0.1)
+    assert job.cancel()
+    with pytest.raises(gs.DataLost):
+        count.get()

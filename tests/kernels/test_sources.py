@@ -191,11 +191,11 @@ def test_a_slow_compile_is_stopped_and_stalls_no_job(device):
     from concurrent.futures import ThreadPoolExecutor
 
     doubling = "".join(f"#define M{i + 1} M{i} M{i}\n" for i in range(40))
-    with gs.local([device], compile_seconds=8) as client, ThreadPoolExecutor() as threads:
+    with gs.local([device], compile_time=8) as client, ThreadPoolExecutor() as threads:
         launch = client.kernel(ONE)[1, 1]
         slow = threads.submit(client.kernel, f"#define M0\n{doubling}M40\n{ONE}")
         ran = [launch(np.zeros(1, "i4"))["o"][0] for _ in range(10)]
         assert (ran, slow.done()) == ([1] * 10, False)
-        with pytest.raises(gs.CompileError, match=r"compile_seconds|compile_memory_mib"):
+        with pytest.raises(gs.CompileError, match=r"compile_time|compile_memory"):
             slow.result()
         assert first_output(client, "#define VALUE 7\n" + K) == 7

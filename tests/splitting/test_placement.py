@@ -69,7 +69,7 @@ def test_n_body_gathers_only_positions(trio):
 def test_arrays_by_rows_may_be_larger_than_all_the_devices_together(device):
     n = 6_000_001
     x = np.random.default_rng(0).integers(0, 9, n, np.int32)
-    with gs.local([device] * 2, spare_context=False, device_memory_mib=8) as client:
+    with gs.local([device] * 2, spare_context=False, device_memory="8 MiB") as client:
         whole = split_kernel(client, "window_sum").over(n)
         step = whole.split(**BY_ROWS)
         assert_array_equal(step(x, gs.out(n), n, 1)["out"], smoothed(x, 1))

@@ -168,3 +168,37 @@ def test_inline_ptx_ptx_files_and_textures_see_the_whole_grid(trio):
             gs.texture(np.arange(6, dtype="f4")), gs.out(6)
         )
         assert result["out"].tolist() == [6, 7, 8, 9, 10, 11]
+
+
+def test_an_update_of_a_neighbours_row(trio, place):
+    kernel = trio.kernel(f"__global__ void k(int* y) {{ {INDEX} y[i + 1] += 5; }}")
+    in_three(kernel[6, 32], y=gs.rows(halo=1))(y := place(np.ones(193, "i4")))
+    assert np.asarray(y).tolist() == [1] + [6] * 192
+
+
+@pytest.mark.parametrize(
+    ("operation", "atomic"),
+    [
+        ("min", "atomicMin((unsigned*)h + i / 50, i)"),
+        ("min", "atomicMin((unsigned long long*)h, (i * 37 % 190 + 5ull) << 32 | i)"),
+        ("sum", "atomicAdd((float*)h + 1, 1.f)"),
+        ("sum", "atomicAdd((int*)(h + offsets[i % 2]), 1)"),
+        ("sum", "atomicAdd(bin(h, i % 3), 1)"),
+        ("sum", "both({o, h}, i)"),
+    ],
+)
+def test_a_reduction_follows_its_atomics_type_and_pointer(trio, operation, atomic):
+    source = f"""
+    struct Two {{ int* o; char* h; }};
+    __device__ __noinline__ int* bin(char* h, int k) {{ return (int*)h + k; }}
+    __device__ __noinline__ void both(Two t, int i) {{ t.o[i] += 1; atomicAdd((int*)t.h, i); }}
+    __global__ void k(char* h, int* o, const long long* offsets) {{
+        {INDEX} o[i] = i; {atomic};
+    }}"""
+    whole, start = trio.kernel(source)[6, 32], np.array([-1, 0, -1, -1], "i4").view("i1")
+    results = [
+        launch.submit(start, gs.out(192), [0, 8]).result()
+        for launch in (whole, in_three(whole, h=gs.reduce(operation)))
+    ]
+    assert results[0]["h"].tobytes() == results[1]["h"].tobytes() != start.tobytes()
+    assert_array_equal(results[0]["o"], results[1]["o"])

@@ -26,7 +26,7 @@ class Plan:
 
 class Replay(Work):
     def __init__(self, shared: Resources, lane: Lane, run: Run, plan: Plan) -> None:
-        super().__init__(shared, lane, run.run)
+        super().__init__(shared, lane, run.run, 1, run.launches[0].timeout)
         self._run, self._plan = run, plan
 
     def perform(self) -> Steps[Measured]:

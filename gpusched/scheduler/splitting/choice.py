@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 from itertools import pairwise
-from math import inf, prod
+from math import prod
 
 from msgspec.structs import replace
 
@@ -17,7 +17,6 @@ _SHARD_SECONDS, _JOIN_SECONDS = 100e-6, 300e-6  # for each worker, until it has 
 _WORTH_A_TRIAL = 10  # overheads: a shorter job runs unsplit once, since it may not fill a card
 _PIPELINED_BYTES, _SHARD_BYTES = 16 << 20, (4 << 20, 24 << 20)
 _DEPTH, _PIPELINE_DEPTH = 2, 4
-_SHORT_SECONDS = 0.1
 _TOLERATED_IMBALANCE, _JOBS_TO_REPAY_A_MOVE = 0.08, 20
 
 
@@ -43,14 +42,14 @@ class Choice:
             worker
             for _, worker in sorted(self._state.workers.items())
             if worker.target in targets and (devices is None or worker.id in devices)
-            if needed < worker.memory
+            if needed < worker.memory_for(self._job.user)
         ]
-        able = [worker for worker in able if worker.up] or able
+        able = [worker for worker in able if worker.takes_jobs] or able
         if not (able and job.slices):
             return []
         if job.split.shards:
             return able[: min(job.split.shards, job.slices)]
-        fitting = [worker for worker in able if job.memory <= worker.memory]
+        fitting = [worker for worker in able if job.memory <= worker.memory_for(self._job.user)]
         chosen = able if self._resident and not fitting else self._fastest(able)
         chosen = self._keep_cut(chosen, able) or chosen
         is_pipelined = job.bytes_a_slice(resident=False) * job.slices >= _PIPELINED_BYTES
@@ -62,7 +61,11 @@ class Choice:
     def unsplit(self) -> Launch:
         """For the devices that are not known to be far slower than the best."""
         launch, known = self._job.launch, self.pace.seconds
-        able = [w for w in self._state.workers.values() if w.up and w.memory >= self._job.memory]
+        able = [
+            w
+            for w in self._state.workers.values()
+            if w.takes_jobs and w.memory_for(self._job.user) >= self._job.memory
+        ]
         able = [w for w in able if launch.devices is None or w.id in launch.devices]
         best = min((known[w.id] for w in able if w.id in known), default=0.0)
         fast = tuple(w.id for w in able if known.get(w.id, 0) <= 1.5 * best + self.pace.overhead)
@@ -92,7 +95,7 @@ class Choice:
             for worker, (start, end) in zip(workers, pairwise(borders), strict=True)
         ]
         depth = _PIPELINE_DEPTH if job.bytes_a_slice(resident=False) else _DEPTH
-        if job.launch.timeout and min(known.values(), default=inf) > _SHORT_SECONDS:
+        if job.launch.timeout:
             depth = 1  # so that each shard knows how much time is left
         return Dealer(shares, depth, is_fixed)
 
@@ -104,7 +107,7 @@ class Choice:
         if moving:
             size = min(max(moving * (end - start) // 8, _SHARD_BYTES[0]), _SHARD_BYTES[1])
             most = min(most, max(size // moving, wave))
-        room = worker.memory - job.bytes_on_each()
+        room = worker.memory_for(self._job.user) - job.bytes_on_each()
         if moving or staying * (end - start) > 0.85 * room:
             most = min(most, max(room // (_PIPELINE_DEPTH + 1) // max(moving + staying, 1), 1))
         seconds = self.pace.seconds.get(worker.id)

@@ -5,8 +5,10 @@ from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from gpusched.errors import ProtocolError
-from gpusched.protocol.jobs import MAX_STDOUT, Job, Launch, Measured
+from msgspec.structs import replace
+
+from gpusched.errors import DataLost, ProtocolError
+from gpusched.protocol.jobs import MAX_STDOUT, WRITE, Job, Launch, Measured
 from gpusched.protocol.messages import Failed, Finished, Problem
 from gpusched.protocol.splits import ShardTimes, SplitReport
 from gpusched.scheduler import admission, contexts, endings, order
@@ -15,6 +17,7 @@ from gpusched.scheduler.state import QUEUED, RUNNING, Array, Client, Crew, Reach
 
 T = TypeVar("T")
 Steps = Generator[None, None, T]
+_HALF_WRITTEN = "Some shards had run, so its client.empty array may be half written. Fill it again."
 MALFORMED = (LookupError, ValueError, ArithmeticError, struct.error)
 
 
@@ -54,7 +57,7 @@ def times_of(news: Finished, first: int, end: int) -> ShardTimes:
 
 def form(state: State, owner: Client, task: Task) -> Crew:
     crew = Crew(next(state.ids), owner.user, kernels=owner.kernels, owner=owner, task=task)
-    state.suspects[owner.user] -= task.suspect
+    owner.user.suspects -= task.suspect
     task.stage, task.suspect, owner.crews[task] = RUNNING, False, crew
     state.stirred[crew] = None
     return crew
@@ -75,6 +78,10 @@ def see_through(state: State, crew: Crew, work: Steps[Tally | None]) -> Steps[No
         problem = task.failure.problem if task.failure else problem
         if crew.has_effects:
             endings.spoil(task, problem.message)
+            stretches = task.job.extras.stretches if task.job.extras else ()
+            if any(stretch[-1] & WRITE for stretch in stretches):
+                kind = DataLost.__name__ if problem.kind == "CancelledError" else problem.kind
+                problem = Problem(kind, f"{problem.message} {_HALF_WRITTEN}")
         endings.fail(state, owner, task, problem)
     elif tally is None:
         endings.run_again(state, owner, [task])
@@ -100,7 +107,17 @@ def add(
 ) -> int:
     """Gives its id. The crew's own job holds the turn on the user's arrays."""
     job.id, kernel = -next(state.ids), crew.kernels[launch.kernel]
-    task = Task(job, launch, kernel, speeds or kernel.costs.speeds(launch, 0), 0, QUEUED)
+    launch = replace(launch, priority=crew.task.launch.priority)
+    task = Task(
+        crew.user,
+        state.now,
+        job,
+        launch,
+        kernel,
+        speeds or kernel.costs.speeds(launch, 0),
+        0,
+        QUEUED,
+    )
     task.arrays, task.reaches = tuple(arrays), reaches
     task.memory = admission.memory_for(task)
     crew.tasks[job.id] = task

@@ -63,6 +63,7 @@ class Description:
     def __init__(self, job: Job, launch: Launch, kernel: Kernel, split: Split, task: Task) -> None:
         """`task` holds the resident arrays: the job's own, or its plan's."""
         self.job, self.launch, self.kernel, self.split = job, launch, kernel, split
+        self.user = task.user
         self.slices = launch.grid[split.axis] if prod(launch.grid) else 0
         self._extras = extras = job.extras or Extras()
         arrays = {array.id: array for array, _ in task.arrays}

@@ -20,7 +20,6 @@ from gpusched.scheduler.splitting.privates import Privates
 from gpusched.scheduler.splitting.shares import Dealer, Share
 from gpusched.scheduler.state import Array, Crew, State, Worker
 
-_MAX_ATTEMPTS = 4
 _PASSING = (DataLost.__name__, Unavailable.__name__)  # a private copy went with its context
 
 
@@ -28,7 +27,7 @@ def run_split(
     state: State, crew: Crew, job: Description, choice: Choice, workers: list[Worker], tally: Tally
 ) -> Steps[None]:
     """It starts again for as long as the user's arrays are untouched."""
-    for attempts_left in reversed(range(_MAX_ATTEMPTS)):
+    for attempts_left in reversed(range(blame.MAX_ATTEMPTS)):
         attempt = _Attempt(state, crew, job, choice, workers)
         try:
             return (yield from attempt.run(tally))
@@ -40,7 +39,13 @@ def run_split(
         is_mendable = job.merge_halo_writers() if is_halo else problem.kind in _PASSING
         choice.pace.writes_halo |= is_halo and is_mendable
         workers = [worker for worker in workers if worker.id in state.workers]
-        if attempt.has_effects or not (is_mendable and attempts_left and workers):
+        if crew.task.failure:
+            raise Halt(problem)
+        is_intact = not (attempt.has_effects or any(array.lost for array, _ in job.arrays))
+        if is_intact and problem.kind in _PASSING and not attempts_left:
+            error = Unavailable(f"{job.kernel.name} lost a context {blame.MAX_ATTEMPTS} times.")
+            raise Halt(Problem.of(error))
+        if not (is_intact and is_mendable and attempts_left and workers):
             raise Halt(_timeout_of(job) if problem.kind == JobTimeout.__name__ else problem)
         yield from crews.stand_down(state, crew)
         choice.forget_cut()
@@ -121,7 +126,7 @@ class _Attempt:
 
     def _add(self, share: Share, slices: Range, privates: dict[Operand, Array] | None) -> int:
         worker = self._state.workers.get(share.worker)
-        devices = (share.worker,) if worker and worker.up else self._job.launch.devices
+        devices = (share.worker,) if worker and worker.takes_jobs else self._job.launch.devices
         timeout = self._launch.timeout and self._launch.timeout - self._spent[share.worker]
         launch = replace(self._launch, devices=devices, timeout=timeout)
         made, speeds = self._job.shard(launch, slices, privates, self._is_checked), Speeds()

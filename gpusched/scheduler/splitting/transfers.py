@@ -37,12 +37,14 @@ def _pieces(state: State, array: Array, wanted: Range) -> list[tuple[Range, Work
     """Each goes to the worker that holds it. The rest is spread in the order of the rows."""
     rest, pieces = Ranges(*wanted), list[tuple[Range, Worker | None]]()
     for copy in array.copies:
-        if isinstance(copy.store, Worker) and copy.store.up:
+        if isinstance(copy.store, Worker) and copy.store.takes_jobs:
             for piece in [piece for gap in rest for piece in storage.landed(copy, gap)]:
                 pieces.append((piece, copy.store))
                 rest.remove(*piece)
-    workers = [worker for worker in state.workers.values() if worker.up and worker.memory]
-    step = min([_LARGEST_PIECE, *(max(worker.memory // 8, 1) for worker in workers)])
+    workers = [worker for worker in state.workers.values() if worker.takes_jobs and worker.memory]
+    step = min(
+        [_LARGEST_PIECE, *(max(worker.memory_for(array.client.user) // 8, 1) for worker in workers)]
+    )
     for start, end in rest:
         for first in range(start, end, step):
             worker = workers[first * len(workers) // array.size] if workers else None

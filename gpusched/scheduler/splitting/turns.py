@@ -32,7 +32,7 @@ def serve(state: State, client: Client, queue: deque[Task]) -> bool:
     problem = moves.why_unreadable(task)
     try:
         if not problem and not _starts_crew(state, client, task):
-            state.suspects[client.user] -= task.suspect
+            client.user.suspects -= task.suspect
             task.is_split = False
             state.enqueue(client, task)
             if error := admission.why_unplaceable(state, task):

@@ -96,7 +96,7 @@ def _in_form(source: Source, whole: Binary, ptx: Ptx, target: str) -> Binary:
     if source.form == "whole":
         return whole
     if whole.symbol in ptx.entries:
-        found = footprint(ptx, whole.symbol, [field.offset for field in whole.info.parameters])
+        found = footprint(ptx, whole.symbol, whole.info)
     else:
         found = Footprint("it is a binary with no PTX to rewrite. Pass its source or its PTX")
     binary = replace(whole, info=replace(whole.info, footprint=found))

@@ -27,7 +27,7 @@ __attribute__((externally_visible)) gpusched::Shard gpusched_shard;
 }
 
 #ifdef GPUSCHED_CHECKED
-#define GPUSCHED_UNCHECKED __attribute__((no_sanitize_address, noinline))
+#define GPUSCHED_UNCHECKED __attribute__((no_sanitize_thread, noinline))
 
 // g++ reports each access but cannot redirect it. So for the launch, each array's rows are copied
 // into a reservation as large as the whole array, where a stray access does no harm.
@@ -36,7 +36,7 @@ namespace gpusched {
 static char* reserved[32];
 static unsigned arrays;  // with the unused first entry
 
-__attribute__((no_sanitize_address, always_inline)) inline int64_t margin(const Rows& rows) {
+__attribute__((no_sanitize_thread, always_inline)) inline int64_t margin(const Rows& rows) {
     return (rows.size + (1 << 20)) & -4096;
 }
 
@@ -87,13 +87,16 @@ static void return_rows(unsigned slices) {
 }  // namespace gpusched
 
 #define GPUSCHED_HOOK extern "C" __attribute__((used, externally_visible, visibility("hidden"))) GPUSCHED_UNCHECKED
-#define GPUSCHED_HOOKS(width)                                                                  \
-    GPUSCHED_HOOK void __asan_load##width##_noabort(void* p) { gpusched::check(p, width, 0); } \
-    GPUSCHED_HOOK void __asan_store##width##_noabort(void* p) { gpusched::check(p, width, 1); }
-GPUSCHED_HOOKS(1) GPUSCHED_HOOKS(2) GPUSCHED_HOOKS(4) GPUSCHED_HOOKS(8) GPUSCHED_HOOKS(16)
-GPUSCHED_HOOK void __asan_loadN_noabort(void* p, long width) { gpusched::check(p, width, 0); }
-GPUSCHED_HOOK void __asan_storeN_noabort(void* p, long width) { gpusched::check(p, width, 1); }
-GPUSCHED_HOOK void __asan_handle_no_return() {}
+#define GPUSCHED_HOOKS(kind, width)                                                         \
+    GPUSCHED_HOOK void __tsan_##kind##read##width(void* p) { gpusched::check(p, width, 0); } \
+    GPUSCHED_HOOK void __tsan_##kind##write##width(void* p) { gpusched::check(p, width, 1); }
+#define GPUSCHED_WIDE_HOOKS(kind) \
+    GPUSCHED_HOOKS(kind, 2) GPUSCHED_HOOKS(kind, 4) GPUSCHED_HOOKS(kind, 8) GPUSCHED_HOOKS(kind, 16)
+GPUSCHED_HOOKS(, 1) GPUSCHED_WIDE_HOOKS() GPUSCHED_WIDE_HOOKS(unaligned_)
+GPUSCHED_HOOK void __tsan_read_range(void* p, long width) { gpusched::check(p, width, 0); }
+GPUSCHED_HOOK void __tsan_write_range(void* p, long width) { gpusched::check(p, width, 1); }
+GPUSCHED_HOOK void __tsan_vptr_update(void*, void*) {}
+GPUSCHED_HOOK void __tsan_init() {}
 
 extern "C" void *__real_memcpy(void*, const void*, size_t), *__real_memset(void*, int, size_t);
 GPUSCHED_HOOK void* __wrap_memcpy(void* target, const void* source, size_t size) {

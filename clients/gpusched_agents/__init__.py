@@ -1,0 +1,1 @@
+"""The daemon's processes that are clients on behalf of users who are elsewhere."""

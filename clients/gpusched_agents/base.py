@@ -1,0 +1,75 @@
+"""What every agent has: the daemon's settings, a socket to it, and the right to name a user."""
+
+import logging
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import zmq
+
+from gpusched.config import make_config
+from gpusched.daemon.systemd import set_up_logging
+from gpusched.errors import Error
+from gpusched.processes import die_with, take_orders, wake_on
+from gpusched.protocol import messages, sockets
+from gpusched.protocol.codec import Decoder, encode
+
+log = logging.getLogger("gpusched")
+_decoder = Decoder[messages.ToAgent](messages.ToAgent)
+
+
+class Agent:
+    def __init__(self, orders: dict[str, Any]) -> None:
+        self.address: str = orders["address"]
+        self.token: bytes = orders["token"].encode()
+        self.config = make_config(orders["settings"])
+        self._daemon = sockets.connect(self.address, self.token)
+        self._poller, self._handlers = zmq.Poller(), dict[Any, Callable[[], object]]()
+        self._is_running = True
+        self.watch(self._daemon, self._obey)
+        self.watch(wake_on(signal.SIGTERM), lambda: setattr(self, "_is_running", False))
+
+    def watch(self, source: Any, on_readable: Callable[[], object]) -> None:
+        self._handlers[source] = on_readable
+        self._poller.register(source, zmq.POLLIN)
+
+    def unwatch(self, source: Any) -> None:
+        del self._handlers[source]
+        self._poller.unregister(source)
+
+    def tell_daemon(self, message: messages.FromAgent) -> None:
+        self._daemon.send(encode(message))
+
+    def on_request(self, message: messages.Keeping) -> None:
+        raise NotImplementedError
+
+    def attend(self) -> float:
+        """After each round of news. Gives the seconds until it is due again."""
+        raise NotImplementedError
+
+    def serve(self) -> None:
+        seconds = self.attend()
+        self.tell_daemon(messages.Ready())
+        while self._is_running:
+            for source, _ in self._poller.poll(int(1000 * seconds)):
+                self._handlers.get(source, bool)()
+            seconds = self.attend()
+
+    def _obey(self) -> None:
+        while sockets.is_readable(self._daemon):
+            if isinstance(message := _decoder.decode(self._daemon.recv()), messages.Configure):
+                self.config = make_config(message.settings)
+            else:
+                self.on_request(message)
+
+
+def run(kind: type[Agent]) -> None:
+    orders = take_orders()
+    die_with(orders["parent"])
+    set_up_logging(logging.INFO)
+    try:
+        kind(orders).serve()
+    except Error as error:
+        log.error("%s", error)
+        sys.exit(1)

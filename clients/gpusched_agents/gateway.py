@@ -1,0 +1,137 @@
+"""The TCP port. It is open only while some key is authorised, and only to such keys."""
+
+import resource
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from time import monotonic
+from typing import Any
+
+import zmq
+
+from gpusched.errors import Error, OutOfMemory, Unavailable
+from gpusched.protocol import keys, remote, sockets
+from gpusched.protocol.memory import create_segment
+from gpusched.protocol.remote import HEADER, PULSE_SECONDS, Kind, Stream
+from gpusched.units import size_text
+from gpusched_agents.base import Agent, log, run
+from gpusched_agents.relay import Relay
+
+_SILENT_SECONDS = 120  # before a client counts as dead
+_MAX_RELAYS = 200  # of one user
+_PACKETS_A_TURN = 16
+
+
+class Gateway(Agent):
+    def __init__(self, orders: dict[str, Any]) -> None:
+        super().__init__(orders)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # it holds the secret key
+        self._keyring, self._users = keys.Keyring(self.config.state_folder), dict[str, str]()
+        self._relays: dict[bytes, Relay] = {}
+        self._router: sockets.Socket | None = None
+        self._allocator, self._next_pulse = ThreadPoolExecutor(2), 0.0
+        self._authenticator = sockets.open_socket(zmq.REP)
+        self._authenticator.bind("inproc://zeromq.zap.01")
+        self.watch(self._authenticator, self._authenticate)
+        self._review_keys()
+        if not self._router:
+            log.warning("The TCP port stays closed until a key is authorised: gpusched keys --help")
+
+    def attend(self) -> float:
+        if is_due := monotonic() >= self._next_pulse:
+            self._next_pulse = monotonic() + PULSE_SECONDS
+            self._review_keys()
+        for identity, relay in list(self._relays.items()):
+            relay.finish_sharing()
+            is_silent = monotonic() > relay.stream.last_heard + _SILENT_SECONDS
+            if relay.is_over or is_silent or self._users.get(relay.key) != relay.user:
+                relay.stream.signal(Kind.GONE)
+                self._relays.pop(identity).close()
+            elif is_due:
+                relay.stream.signal(Kind.PULSE)
+        return 0.001 if any(relay.sharing for relay in self._relays.values()) else PULSE_SECONDS
+
+    def _review_keys(self) -> None:
+        self._users = self._keyring.users()
+        if self._users and not self._router:
+            self._open_port()
+        elif self._router and not self._users and not self._relays:
+            self.unwatch(self._router)
+            self._router.close(linger=200)
+            self._router = None
+
+    def _open_port(self) -> None:
+        router = remote.open_tcp(zmq.ROUTER, keys.read_secret(self._keyring.secret_path))
+        router.curve_server, router.zap_domain, router.router_handover = True, b"gpusched", True
+        router.router_mandatory, router.rcvhwm = True, 64
+        router.ipv6 = "[" in str(self.config.tcp_address)
+        try:
+            router.bind(f"tcp://{self.config.tcp_address}")
+        except zmq.ZMQError as error:
+            raise Unavailable(
+                f"The daemon cannot listen at {self.config.tcp_address}: {error}."
+            ) from None
+        self._router = router
+        self.watch(router, partial(self._receive, router))
+        log.info("Serving remote clients at %s", self.config.tcp_address)
+
+    def _authenticate(self) -> None:
+        """ZeroMQ's authentication protocol, RFC 27."""
+        version, request, _, address, _, mechanism, *credentials = (
+            self._authenticator.recv_multipart()
+        )
+        key = credentials[0].hex() if mechanism == b"CURVE" else ""
+        if key not in self._users:
+            self._users = self._keyring.users()
+        if not (is_known := key in self._users):
+            log.warning("An unknown key from %s was refused.", address.decode())
+        status = b"200" if is_known else b"400"
+        self._authenticator.send_multipart([version, request, status, b"", key.encode(), b""])
+
+    def _receive(self, router: sockets.Socket) -> None:
+        for _ in range(_PACKETS_A_TURN):
+            if not sockets.is_readable(router):
+                return
+            identity, *frames = router.recv_multipart(copy=False)
+            key = str(frames[0].get("User-Id"))
+            if len(frames) == 2 and (
+                relay := self._relay_for(router, identity.bytes, key, frames[0].bytes)
+            ):
+                try:
+                    if packet := relay.stream.accept(frames[0].bytes, frames[1].buffer):
+                        relay.on_packet(packet)
+                except (Error, OSError) as error:
+                    log.warning("A client of %s was dropped. %s", relay.user, error)
+                    relay.is_over = True
+
+    def _relay_for(
+        self, router: sockets.Socket, identity: bytes, key: str, header: bytes
+    ) -> Relay | None:
+        if relay := self._relays.get(identity):
+            return relay if relay.key == key and not relay.is_over else None
+        stream, user = Stream(partial(remote.send_frames, router, identity)), self._users.get(key)
+        is_new = (
+            len(header) == HEADER.size and header[0] != Kind.GONE and not HEADER.unpack(header)[2]
+        )
+        if (
+            not (user and is_new)
+            or sum(r.user == user for r in self._relays.values()) >= _MAX_RELAYS
+        ):
+            remote.send_frames(
+                router, identity, HEADER.pack(Kind.GONE, 0, 0, 0), b"" if user else b"revoked"
+            )
+            return None
+        relay = self._relays[identity] = Relay(self, key, user, stream, self._allocate)
+        return relay
+
+    def _allocate(self, asker: Relay, size: int) -> Future[int]:
+        """On another thread, since a gigabyte takes a while."""
+        held = sum(relay.size for relay in self._relays.values() if relay.user == asker.user)
+        if held + size > (most := self.config.remote_memory):
+            raise OutOfMemory(
+                f"A remote user's arrays may take {size_text(most)} of the daemon's machine "
+                f"(remote_memory). These would take {size_text(held + size)}."
+            )
+        return self._allocator.submit(create_segment, size)
+
+
+run(Gateway)

@@ -1,0 +1,257 @@
+"""Detached jobs in SQLite. A change is on the disk when its transaction ends."""
+
+import contextlib
+import fcntl
+import os
+import sqlite3
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from gpusched.errors import Denied, ProtocolError, Unavailable
+from gpusched.protocol.detached import STORE_NAME, Entry, Piece, Seal, Stage, Upload, pieces_of
+from gpusched.protocol.messages import Problem
+from gpusched.units import size_text
+
+FORMAT = 1
+_ROW_BYTES = 64  # charged for each piece, besides its data
+_BALLAST_BYTES = 4 << 20  # given up when the disk is full, since deleting needs room too
+_UNSEALED_SECONDS = 86_400
+_SCHEMA = f"""
+PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;
+BEGIN;
+CREATE TABLE job (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, user TEXT NOT NULL, token INTEGER NOT NULL,
+    created REAL NOT NULL, ended REAL, size INTEGER NOT NULL DEFAULT 0,
+    name TEXT, kernel TEXT, is_sweep INTEGER, priority INTEGER,  -- NULL until it is sealed
+    items INTEGER, unfinished INTEGER, failed INTEGER DEFAULT 0, cancelled INTEGER DEFAULT 0,
+    UNIQUE (user, token));
+CREATE INDEX by_name ON job (user, name);
+CREATE INDEX by_end ON job (ended);
+CREATE TABLE item (
+    job INTEGER REFERENCES job ON DELETE CASCADE, item INTEGER, stage INTEGER NOT NULL,
+    kind TEXT, message TEXT, PRIMARY KEY (job, item)) WITHOUT ROWID;
+CREATE INDEX by_stage ON item (job, stage, item);
+CREATE TABLE piece (
+    job INTEGER REFERENCES job ON DELETE CASCADE, is_result INTEGER, item INTEGER, number INTEGER,
+    data BLOB NOT NULL, PRIMARY KEY (job, is_result, item, number));
+CREATE TABLE usage (user TEXT PRIMARY KEY, size INTEGER NOT NULL) WITHOUT ROWID;
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+_SETTINGS = """
+PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA secure_delete = FAST;
+PRAGMA journal_size_limit = 67108864;
+"""
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        path, self._ballast = folder / STORE_NAME, folder / "ballast"
+        try:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            self._lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._db = sqlite3.connect(path)
+            self._db.execute("PRAGMA locking_mode = EXCLUSIVE")  # so it opens on a full disk
+            if (found := self._one("PRAGMA user_version")) > FORMAT:
+                raise Unavailable(f"{path} has format {found}, from a later gpusched.")
+            self._db.executescript(_SETTINGS + _SCHEMA * (not found))
+        except BlockingIOError:
+            raise Unavailable(f"Another daemon uses {path}. Set another state_dir.") from None
+        except (OSError, sqlite3.Error) as error:
+            raise Unavailable(f"{path} cannot be opened: {error}.") from None
+
+    def close(self) -> None:
+        self._db.close()
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        try:
+            with self._db:
+                yield
+        except sqlite3.OperationalError as error:
+            raise Unavailable(f"The daemon cannot write to its state_dir: {error}.") from None
+
+    def upload(self, user: str, upload: Upload, quota: int) -> int:
+        key = user, upload.token
+        self._run(
+            "INSERT OR IGNORE INTO job (user, token, created) VALUES (?,?,?)", *key, time.time()
+        )
+        query = "SELECT id, items FROM job WHERE user = ? AND token = ?"
+        job, items = self._run(query, *key).fetchone()
+        if items is None:
+            self._add(job, user, False, upload.pieces, quota)
+            if upload.seal:
+                self._seal(job, user, upload.seal)
+        return int(job)
+
+    def abandon(self, user: str, token: int) -> None:
+        query = "SELECT id FROM job WHERE user = ? AND token = ? AND items IS NULL"
+        if job := self._one(query, user, token):
+            self.delete(job)
+
+    def find(self, user: str, job: str, is_any_id_allowed: bool = False) -> int | None:
+        found = job and self._one("SELECT id FROM job WHERE user = ? AND name = ?", user, job)
+        if _is_id(job):
+            query = "SELECT id FROM job WHERE id = ? AND items NOT NULL AND (user = ? OR ?)"
+            found = self._one(query, int(job[1:]), user, is_any_id_allowed)
+        return found or None
+
+    def latest(self, user: str | None, most: int) -> list[int]:
+        query = "SELECT id FROM job WHERE items NOT NULL AND (? OR user = ?) ORDER BY -id LIMIT ?"
+        return [job for (job,) in self._run(query, user is None, user, most)]
+
+    def unfinished_jobs(self) -> list[int]:
+        return [job for (job,) in self._run("SELECT id FROM job WHERE unfinished ORDER BY id")]
+
+    def entry(self, job: int) -> Entry:
+        user, name, kernel, is_sweep, priority, created, size, items, left, *bad = self._run(
+            "SELECT user, name, kernel, is_sweep, priority, created, size, items, unfinished, "
+            "failed, cancelled FROM job WHERE id = ?",
+            job,
+        ).fetchone()
+        query = "SELECT kind, message FROM item INDEXED BY by_stage WHERE job = ? AND stage >= ?"
+        first = self._run(query + " LIMIT 1", job, Stage.FAILED).fetchone()
+        described = f"d{job}", user, name, kernel, bool(is_sweep), priority, time.time() - created
+        counts = left, items - left - sum(bad), bad[0], bad[1]
+        return Entry(*described, size, *counts, first and Problem(*first))
+
+    def unfinished_items(self, job: int, first: int, most: int) -> list[int]:
+        query = "SELECT item FROM item WHERE job = ? AND stage = 0 AND item >= ? ORDER BY 1 LIMIT ?"
+        return [item for (item,) in self._run(query, job, first, most)]
+
+    def record(self, job: int, item: int) -> bytes:
+        query = "SELECT data FROM piece WHERE (job, is_result, item) = (?, 0, ?) ORDER BY number"
+        return b"".join([data for (data,) in self._run(query, job, item)])
+
+    def results(
+        self, job: int, item: int, piece: int
+    ) -> Iterator[tuple[int, Piece | None, Problem | None]]:
+        """From there, up to the first unfinished item."""
+        query = """
+            SELECT i.item, stage, kind, message, number, data FROM item i LEFT JOIN piece p
+            ON (p.job, is_result, p.item) = (i.job, 1, i.item) AND number >= :3 * (i.item = :2)
+            WHERE i.job = :1 AND i.item >= :2 ORDER BY i.item, number"""
+        rows = self._db.execute(query, {"1": job, "2": item, "3": piece})
+        with contextlib.closing(rows):
+            for index, stage, kind, message, number, data in rows:
+                if stage == Stage.UNFINISHED:
+                    return
+                is_done = stage == Stage.DONE
+                yield (
+                    index,
+                    Piece(index, number, data) if is_done else None,
+                    None if is_done else Problem(kind, message),
+                )
+
+    def finish(self, job: int, user: str, item: int, outcome: bytes | Problem, quota: int) -> None:
+        if isinstance(outcome, bytes):
+            where = "FROM piece WHERE (job, is_result, item) = (?, 0, ?)"
+            freed = self._one(f"SELECT sum(length(data) + {_ROW_BYTES}) {where}", job, item) or 0
+            try:
+                self._add(job, user, True, pieces_of(item, outcome), quota + freed)
+            except Denied as error:
+                outcome = Problem.of(error)
+            else:
+                self._run(f"DELETE {where}", job, item)
+                self._charge(job, user, -freed)
+                self._end(job, "item = ?", item, Stage.DONE, None, None)
+                return
+        stage = Stage.CANCELLED if outcome.kind == "CancelledError" else Stage.FAILED
+        self._end(job, "item = ?", item, stage, outcome.kind, outcome.message)
+
+    def cancel(self, job: int) -> int:
+        return self._end(job, "?", 1, Stage.CANCELLED, "CancelledError", "It was cancelled.")
+
+    def rerun(self, job: int) -> int:
+        query = "UPDATE item SET stage = 0, kind = NULL, message = NULL WHERE job = ? AND stage > 1"
+        if count := self._run(query, job).rowcount:
+            changes = "unfinished = unfinished + ?, failed = 0, cancelled = 0, ended = NULL"
+            self._run(f"UPDATE job SET {changes} WHERE id = ?", count, job)
+        return count
+
+    def delete(self, job: int) -> int:
+        user, size = self._run("SELECT user, size FROM job WHERE id = ?", job).fetchone()
+        self._charge(job, user, -size)
+        return self._run("DELETE FROM job WHERE id = ?", job).rowcount
+
+    def drop_ballast(self) -> None:
+        self._ballast.unlink(missing_ok=True)
+
+    def expire(self, seconds: float) -> None:
+        query = (
+            "SELECT id FROM job WHERE ended < ? OR ended IS NULL AND items IS NULL AND created < ?"
+        )
+        now = time.time()
+        with self.transaction():
+            for (job,) in self._run(query, now - seconds, now - _UNSEALED_SECONDS).fetchall():
+                self.delete(job)
+        with self.transaction():
+            if self._one("PRAGMA freelist_count") > 1024:
+                self._db.executescript("PRAGMA incremental_vacuum(16384)")
+        if not self._ballast.exists() or self._ballast.stat().st_size < _BALLAST_BYTES:
+            with contextlib.suppress(OSError):
+                free = os.statvfs(self._ballast.parent)
+                if free.f_bavail * free.f_frsize > 2 * _BALLAST_BYTES:
+                    self._ballast.write_bytes(os.urandom(_BALLAST_BYTES))
+
+    def _seal(self, job: int, user: str, seal: Seal) -> None:
+        if _is_id(seal.name):
+            raise Denied(f"The name {seal.name!r} would read as an id. Choose another.")
+        if self.find(user, seal.name):
+            raise Denied(
+                f"You have a detached job {seal.name!r} already. Choose another name, or "
+                "delete that one: client.job(name).delete()."
+            )
+        query = "INSERT INTO item SELECT job, item, 0, NULL, NULL FROM piece WHERE job = ? AND "
+        query += "NOT is_result AND NOT number AND item BETWEEN 0 AND ?"
+        if self._run(query, job, seal.items - 1).rowcount != seal.items:
+            raise ProtocolError("Some items of this job never arrived. Submit it again.")
+        self._run(
+            "UPDATE job SET (name, kernel, is_sweep, priority, items, unfinished, ended) = "
+            "(?,?,?,?,?,?,?) WHERE id = ?",
+            *(seal.name, seal.kernel[:1000], seal.is_sweep, seal.priority, seal.items, seal.items),
+            *(None if seal.items else time.time(), job),
+        )
+
+    def _add(self, job: int, user: str, is_result: bool, pieces: list[Piece], quota: int) -> None:
+        used = self._one("SELECT size FROM usage WHERE user = ?", user) or 0
+        if used + sum(len(piece.data) + _ROW_BYTES for piece in pieces) > quota:
+            raise Denied(
+                f"Your detached jobs would take more than {size_text(quota)} (stored_results). "
+                "Fetch and delete some."
+            )
+        added = 0
+        for piece in pieces:
+            row = job, is_result, piece.item, piece.number, piece.data
+            if self._run("INSERT OR IGNORE INTO piece VALUES (?,?,?,?,?)", *row).rowcount:
+                added += len(piece.data) + _ROW_BYTES
+        self._charge(job, user, added)
+
+    def _charge(self, job: int, user: str, size: int) -> None:
+        self._run("UPDATE job SET size = size + ? WHERE id = ?", size, job)
+        query = "INSERT INTO usage VALUES (?,?) ON CONFLICT DO UPDATE SET size = size + ?"
+        self._run(query, user, size, size)
+
+    def _end(self, job: int, which: str, item: int, stage: Stage, *problem: str | None) -> int:
+        query = "UPDATE item SET (stage, kind, message) = (?,?,?) WHERE job = ? AND stage = 0 AND "
+        if count := self._run(query + which, stage, *problem, job, item).rowcount:
+            self._run(
+                "UPDATE job SET unfinished = unfinished - ?, failed = failed + ?, "
+                "cancelled = cancelled + ?, ended = iif(unfinished = ?, ?, NULL) WHERE id = ?",
+                *(count, count * (stage == Stage.FAILED), count * (stage == Stage.CANCELLED)),
+                *(count, time.time(), job),
+            )
+        return count
+
+    def _run(self, query: str, *values: Any) -> sqlite3.Cursor:
+        return self._db.execute(query, values)
+
+    def _one(self, query: str, *values: Any) -> Any:
+        return (self._run(query, *values).fetchone() or [None])[0]
+
+
+def _is_id(job: str) -> bool:
+    return job[:1] == "d" and job[1:].isdecimal() and len(job) < 19

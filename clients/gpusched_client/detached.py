@@ -1,0 +1,162 @@
+"""Handles on jobs and sweeps that the daemon keeps. Dropping a handle changes nothing."""
+
+import threading
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import CancelledError, Future
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from gpusched.errors import rebuilt
+from gpusched.protocol import detached
+from gpusched.protocol.detached import Entry
+from gpusched_client import keeping, records
+from gpusched_client.jobs import awaited
+from gpusched_client.results import Result
+from gpusched_client.uses import RaggedUse, Use
+
+if TYPE_CHECKING:
+    from gpusched_client.client import Client
+
+_waiting = threading.Semaphore(64)  # the daemon limits a client's open requests
+
+
+class _Kept:
+    def __init__(self, client: "Client", entry: Entry) -> None:
+        self._client, self._entry = client, entry
+        self.id, self.name = entry.id, entry.name
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id} {self.name!r}>"
+
+    def progress(self) -> Entry:
+        """Its `unfinished`, `done`, `failed` and `cancelled` count the items."""
+        return keeping.ask(self._client.session, detached.Look(self.id)).entries[0]
+
+    def rerun_failed(self) -> Self:
+        """Run the failed and cancelled items again. Read the outcome from what this returns."""
+        self._order("rerun")
+        return type(self)(self._client, self._entry)
+
+    def delete(self) -> None:
+        """Stop it, and remove its inputs and results from the daemon."""
+        self._order("delete")
+
+    def _order(self, action: Literal["cancel", "delete", "rerun"]) -> int:
+        return keeping.ask(self._client.session, detached.Order(self.id, action)).count
+
+    def _outcomes(self) -> Iterator[Result | Exception]:
+        item, parts = 0, list[bytes]()
+        while item < self._entry.items:
+            with _waiting:
+                reply = keeping.ask(self._client.session, detached.Read(self.id, item, len(parts)))
+            for _, piece, problem in reply.results:
+                if piece:
+                    parts.append(piece.data)
+                    if not piece.is_last:
+                        continue
+                yield (
+                    rebuilt(problem.kind, problem.message)
+                    if problem
+                    else records.read_result(b"".join(parts))
+                )
+                item, parts = item + 1, []
+
+
+class Sweep(_Kept):
+    """A detached `map`. Iterating gives its results in order, waiting for each."""
+
+    return_errors = False
+
+    def __len__(self) -> int:
+        return self._entry.items
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.results(self.return_errors)
+
+    def results(self, return_errors: bool = False) -> Iterator[Any]:
+        for outcome in self._outcomes():
+            if isinstance(outcome, Exception) and not return_errors:
+                raise outcome
+            yield outcome
+
+    def wait(self) -> Entry:
+        request = detached.Look(self.id, waits=True)
+        while (entry := keeping.ask(self._client.session, request).entries[0]).unfinished:
+            pass
+        return entry
+
+    def cancel(self) -> bool:
+        """The finished items keep their results."""
+        return bool(self._order("cancel"))
+
+
+class DetachedJob(_Kept, Future[Result]):
+    """A future that fetches its result only once somebody waits for it."""
+
+    def __init__(self, client: "Client", entry: Entry) -> None:
+        _Kept.__init__(self, client, entry)
+        Future.__init__(self)
+        self._once = threading.Lock()
+
+    @property
+    def _waiters(self) -> list[Any]:
+        """`concurrent.futures.wait` and `as_completed` come through here."""
+        self._watch()
+        return self._listeners
+
+    @_waiters.setter
+    def _waiters(self, listeners: list[Any]) -> None:
+        self._listeners = listeners
+
+    def result(self, timeout: float | None = None) -> Result:
+        self.exception(timeout)
+        return super().result(0)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._watch()
+        return super().exception(timeout)
+
+    def add_done_callback(self, fn: Callable[[Future[Result]], object]) -> None:
+        super().add_done_callback(fn)
+        self._watch()
+
+    def done(self) -> bool:
+        return super().done() or not self.progress().unfinished
+
+    def cancel(self) -> bool:
+        if not super().done() and self._order("cancel"):
+            super().cancel()
+        return self.cancelled()
+
+    def __await__(self) -> Generator[Any, None, Result]:
+        return awaited(self)
+
+    def _watch(self) -> None:
+        if self._once.acquire(blocking=False):
+            threading.Thread(target=self._fetch, name="gpusched-fetch", daemon=True).start()
+
+    def _fetch(self) -> None:
+        try:
+            outcome = next(self._outcomes())
+        except Exception as error:
+            outcome = error
+        if isinstance(outcome, CancelledError):
+            super().cancel()
+        if self.set_running_or_notify_cancel():
+            is_error = isinstance(outcome, Exception)
+            (self.set_exception if is_error else self.set_result)(outcome)  # type: ignore[arg-type]
+
+
+def handle_of(client: "Client", entry: Entry) -> DetachedJob | Sweep:
+    return (Sweep if entry.is_sweep else DetachedJob)(client, entry)
+
+
+def written_back(result: Result, uses: list[Any]) -> Result:
+    """As a call promises, what the kernel wrote lands in the arrays that were passed."""
+    for use in uses:
+        if isinstance(use, Use | RaggedUse) and use.key in result:
+            new = result[use.key]
+            pairs = [(use, new)] if isinstance(use, Use) else zip(use.pieces, new, strict=True)
+            for each, values in pairs:
+                if each.array is not None and each.is_users and each.array.flags.writeable:
+                    each.array[...] = values.reshape(each.array.shape)
+    return result

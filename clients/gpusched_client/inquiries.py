@@ -1,0 +1,69 @@
+"""What a client can ask about the daemon and its jobs, whoever submitted them."""
+
+import contextlib
+from typing import Any
+
+from gpusched.errors import NoSuchJob
+from gpusched.protocol import detached, messages
+from gpusched.protocol.detached import Entry
+from gpusched.protocol.reports import Explanation, JobSummary, Status
+from gpusched_client import keeping
+from gpusched_client.geometry import whole_number
+from gpusched_client.session import Session
+
+
+class Inquiries:
+    session: Session
+
+    def status(self) -> Status:
+        """The load on each device, and each user's."""
+        return self.session.ask(messages.AskStatus, messages.StatusIs).status
+
+    def jobs(self, most: int = 100) -> list[JobSummary]:
+        """Your unfinished jobs, then your detached ones. An admin gets everyone's."""
+        most = max(whole_number("most", most, 10_000), 1)
+        live = self.session.ask(lambda n: messages.ListJobs(n, most), messages.JobsAre).jobs
+        return live + list(map(_summary, keeping.ask(self.session, detached.ListAll(most)).entries))
+
+    def why(self, job: str) -> Explanation:
+        """What a job, by its id or name, waits for or failed of, and what has happened to it."""
+        live = self.session.ask(lambda n: messages.Explain(n, job), messages.Explained).explanation
+        with contextlib.suppress(NoSuchJob):
+            entry = keeping.ask(self.session, detached.Look(job)).entries[0]
+            if entry.unfinished:
+                is_live = live and live.job.state != "failed"
+                reason = live.reason if live and is_live else "It waits for its turn, on disk."
+            elif entry.problem:
+                reason = f"{entry.problem.kind}: {entry.problem.message}"
+            else:
+                reason = "It has ended, and its results can be fetched."
+            return Explanation(_summary(entry), reason, [(entry.age, "It was stored.")])
+        if not live:
+            raise NoSuchJob(f"You have no unfinished, lately failed or detached job {job!r}.")
+        return live
+
+    def cancel(self, job: str, user: str = "") -> int:
+        """By id, or all of that name. An admin may say whose. Gives how many were stopped."""
+        with contextlib.suppress(NoSuchJob):
+            if count := keeping.ask(self.session, detached.Order(job, "cancel", user)).count:
+                return count
+        return self.session.ask(
+            lambda n: messages.CancelNamed(n, job, user), messages.Acknowledged
+        ).count
+
+    def drain(self, device: int, is_drained: bool = True) -> None:
+        """Let its jobs end and move its arrays away, until `resume`. Only an admin may."""
+        index = whole_number("device", device, 1 << 16)
+        self.session.ask(lambda n: messages.Drain(n, index, is_drained), messages.Acknowledged)
+
+    def resume(self, device: int) -> None:
+        self.drain(device, False)
+
+
+def _summary(entry: Entry) -> JobSummary:
+    counts = {"queued": entry.unfinished, "failed": entry.failed, "cancelled": entry.cancelled}
+    state: Any = next((state for state, count in counts.items() if count), "done")
+    detail = f"detached: {entry.done:,} of {entry.items:,} done"
+    detail += f", {entry.failed:,} failed" * bool(entry.failed)
+    names = entry.id, entry.user, entry.name, entry.kernel
+    return JobSummary(*names, state, entry.age, entry.priority, [], detail)

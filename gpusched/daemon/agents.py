@@ -1,0 +1,119 @@
+"""The processes that connect for users who are elsewhere: the gateway, and the keeper."""
+
+from typing import TYPE_CHECKING
+
+from gpusched.daemon.children import Child
+from gpusched.daemon.loop import log
+from gpusched.errors import Denied, Unavailable
+from gpusched.protocol import messages
+from gpusched.protocol.codec import Decoder
+from gpusched.protocol.detached import STORE_NAME
+
+if TYPE_CHECKING:
+    from gpusched.daemon.clients import Client
+    from gpusched.daemon.server import Daemon
+
+GATEWAY, KEEPER = "gateway", "keeper"
+_MAX_REQUESTS = 256  # that one client has with the keeper
+
+
+class Agent(Child):
+    decoder = Decoder[messages.FromAgent](messages.FromAgent)
+
+    def __init__(self, agents: "Agents", role: str) -> None:
+        self._agents, self._daemon, self.role = agents, agents.daemon, role
+        settings = self._daemon.config.as_settings()
+        super().__init__(
+            self._daemon.loop, f"gpusched_agents.{role}", self._daemon.address, settings=settings
+        )
+        self.early: list[messages.Message] | None = []
+        self.unanswered: dict[int, set[int]] = {}  # requests, by client
+
+    def send(self, message: messages.Message) -> bool:
+        if self.early is None:
+            return super().send(message)
+        self.early.append(message)
+        return True
+
+    def receive(self, message: messages.FromAgent) -> None:
+        if isinstance(message, messages.Ready):
+            early, self.early = self.early or [], None
+            for waiting in early:
+                self.send(waiting)
+            self._agents.on_ready()
+        elif client := self._daemon.clients.get(message.client):
+            self.unanswered.get(client.id, set()).discard(message.request)
+            if isinstance(message, messages.NotKept):
+                client.send(messages.Refused(message.request, message.problem))
+            else:
+                client.send(message)
+
+    def on_exit(self, how: str) -> None:
+        error = Unavailable(f"The daemon's {self.role} {how}. Its reason is in the daemon's log.")
+        for number, requests in self.unanswered.items():
+            if client := self._daemon.clients.get(number):
+                for request in requests:
+                    client.refuse(request, error)
+        self._agents.on_exit(self, error)
+
+
+class Agents:
+    def __init__(self, daemon: "Daemon") -> None:
+        self.daemon, self.running = daemon, dict[str, Agent]()
+        self._keeps = daemon.is_service or daemon.config.state_dir is not None
+
+    def start(self) -> None:
+        """The keeper waits for its first job, so that attached jobs never touch the disk."""
+        config = self.daemon.config
+        if config.tcp_address:
+            self._ensure(GATEWAY)
+        if self._has_store():
+            self._ensure(KEEPER)
+        self.on_ready()
+
+    def on_ready(self) -> None:
+        if all(agent.early is None for agent in self.running.values()):
+            self.daemon.announce()
+
+    def on_exit(self, agent: Agent, error: Unavailable) -> None:
+        del self.running[agent.role]
+        if agent.role == GATEWAY and not self.daemon.is_announced:
+            raise error
+        log.error("%s", error)
+        self.on_ready()
+        self.daemon.loop.call_later(
+            1 if agent.early is None else 30, lambda: self._ensure(agent.role)
+        )
+
+    def reconfigure(self) -> None:
+        for agent in self.running.values():
+            agent.send(messages.Configure(self.daemon.config.as_settings()))
+
+    def pass_to_keeper(self, client: "Client", message: messages.Keeping) -> None:
+        if not self._keeps:
+            refusal = "A private daemon keeps detached jobs only if it is given a state_dir."
+            return client.refuse(message.request, Denied(refusal))
+        if not (message.creates or KEEPER in self.running or self._has_store()):
+            client.send(messages.Keeping(message.request, b""))
+            return None
+        keeper = self._ensure(KEEPER)
+        if len(requests := keeper.unanswered.setdefault(client.id, set())) >= _MAX_REQUESTS:
+            return client.refuse(message.request, Denied("Too many requests are unanswered."))
+        requests.add(message.request)
+        is_admin = self.daemon.admission.is_admin(client.user)
+        keeper.send(
+            messages.Keeping(message.request, message.body, False, client.id, client.user, is_admin)
+        )
+        return None
+
+    def forget(self, client: int) -> None:
+        if (keeper := self.running.get(KEEPER)) and keeper.unanswered.pop(client, None) is not None:
+            keeper.send(messages.Keeping(0, b"", False, client))
+
+    def _has_store(self) -> bool:
+        return self._keeps and (self.daemon.config.state_folder / STORE_NAME).exists()
+
+    def _ensure(self, role: str) -> Agent:
+        if role not in self.running:
+            self.running[role] = Agent(self, role)
+        return self.running[role]

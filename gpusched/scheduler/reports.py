@@ -1,0 +1,129 @@
+"""Describes the scheduler's state for people. It changes nothing."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any
+
+from gpusched.protocol.reports import Explanation, JobSummary, UserLoad
+from gpusched.scheduler import contexts, placement
+from gpusched.scheduler.state import BLOCKED, RUNNING, Client, Run, State, Task, User
+from gpusched.units import size_text
+
+
+def label(client: int, task: Task) -> str:
+    return f"{client}.{task.job.id}"
+
+
+def runs(state: State) -> Iterator[Run]:
+    return (run for context in state.contexts.values() for run in context.runs.values())
+
+
+def user_loads(state: State) -> list[UserLoad]:
+    running = Counter[User]()
+    for run in runs(state):
+        running[run.client.user] += len(run.tasks) * (type(run.client) is Client)
+    for client in state.clients.values():
+        running[client.user] += len(client.crews)
+    return [
+        UserLoad(
+            name,
+            user.quota.weight,
+            user.clients,
+            user.jobs - running[user],
+            running[user],
+            sum(worker.used_by[user] for worker in state.workers.values()),
+            user.seconds,
+        )
+        for name, user in sorted(state.users.items())
+    ]
+
+
+def clients_of(state: State, user: str | None) -> list[Client]:
+    return [client for client in state.clients.values() if user in (None, client.user.name)]
+
+
+def jobs(state: State, user: str | None, most: int) -> list[JobSummary]:
+    """The running ones first, then each client's oldest."""
+    clients = clients_of(state, user)
+    shown = set(clients)
+    running = ((r.client, task) for r in runs(state) if r.client in shown for task in r.tasks)
+    each = max(most // max(len(clients), 1), 1)
+    oldest = ((client, task) for client in clients for task in islice(client.tasks.values(), each))
+    return [_summary(state, *pair) for pair in islice(dict.fromkeys(chain(running, oldest)), most)]
+
+
+def find(state: State, user: str | None, job: str) -> Iterator[tuple[Client, list[Task]]]:
+    """By its id, or all of that name."""
+    client_id, _, job_id = job.partition(".")
+    is_id = len(job) < 40 and client_id.isdecimal() and job_id.isdecimal()
+    for client in clients_of(state, user):
+        if not is_id:
+            yield (
+                client,
+                [task for task in client.tasks.values() if job and task.launch.name == job],
+            )
+        elif client.id == int(client_id) and (task := client.tasks.get(int(job_id))):
+            yield client, [task]
+
+
+def explain(state: State, user: str | None, job: str) -> Explanation | None:
+    for client, tasks in find(state, user, job):
+        for task in tasks:
+            summary = _summary(state, client, task)
+            return Explanation(summary, _reason(state, client, task, summary), _story(state, task))
+    for client_id, task, problem, ended in reversed(state.failed):
+        if job in (label(client_id, task), task.launch.name) and user in (None, task.user.name):
+            summary = _described(state, client_id, task, "failed", [])
+            story = [*_story(state, task), (state.now - ended, "It failed.")]
+            return Explanation(summary, f"{problem.kind}: {problem.message}", story)
+    return None
+
+
+def _summary(state: State, client: Client, task: Task) -> JobSummary:
+    crew = client.crews.get(task)
+    parts = crew.tasks.values() if crew else [task]
+    devices = sorted({part.run.context.worker.id for part in parts if part.run})
+    return _described(state, client.id, task, task.stage.value, devices)
+
+
+def _described(state: State, client: int, task: Task, stage: Any, devices: list[int]) -> JobSummary:
+    launch, age, slices = task.launch, state.now - task.submitted, task.slices
+    detail = f"{slices.done:,} of {slices.done + slices.left:,} repeats" if slices else ""
+    names = label(client, task), task.user.name, launch.name, task.kernel.name
+    return JobSummary(*names, stage, age, launch.priority, devices, detail)
+
+
+def _story(state: State, task: Task) -> list[tuple[float, str]]:
+    story = [(task.submitted, "It was submitted."), *(task.story or ())]
+    if task.run:
+        story.append((task.run.started, f"It was sent to device {task.run.context.worker.id}."))
+    return [(state.now - when, happening) for when, happening in story]
+
+
+def _reason(state: State, client: Client, task: Task, summary: JobSummary) -> str:
+    earlier = [label(client.id, t) for t in task.earlier or () if client.tasks.get(t.job.id) is t]
+    if task.stage is BLOCKED or (task.stage is RUNNING and earlier):
+        return f"It waits for earlier jobs on its arrays: {', '.join(earlier[:5]) or 'ending'}."
+    if task.stage is RUNNING:
+        return f"It is on device {', '.join(map(str, summary.devices)) or 'none just now'}."
+    user = client.user
+    able = [w for w in state.workers.values() if placement.may_ever_run(task, w) and w.takes_jobs]
+    if not able:
+        return "Every device that can run it is drained, quarantined or starting."
+    if user.suspects and not task.suspect:
+        return "It waits while jobs that were in a crash run again, one at a time."
+    if not any(worker.context_for(user, task.launch) for worker in able):
+        if contexts.is_penalised(state, user):
+            return f"It waits because {user.name} has ruined {user.offences} contexts lately."
+        if all(len(worker.contexts) >= worker.max_contexts for worker in able):
+            return "It waits for another user's context to make way."
+    ahead = next(index for index, other in enumerate(client.tasks.values()) if other is task)
+    if task.memory > (room := max(worker.room_for(user) for worker in able)) and not task.is_split:
+        return (
+            f"It needs {size_text(task.memory)} on a device, and {size_text(room)} is free for it."
+        )
+    rivals = sum(other.is_waiting for other in state.users.values() if other is not user)
+    return (
+        f"The devices are busy. Its client has {ahead:,} older jobs, and {rivals} other users wait."
+    )

@@ -176,6 +176,7 @@ def soak(seed: int) -> int:
     for number in range(200):
         users.act(number)
     run.finish()
+    assert not any(user.jobs for user in run.state.users.values()), "jobs wait for ever"
     for client in users.arrays:
         users.check(client)
         run.tell(events.ClientLeft(client))

@@ -23,7 +23,7 @@ HOST_MEMORY = (
 )
 _DEVICE = re.compile(r"cpu|cuda:(\d+|GPU-[-0-9a-f]+)")
 _LISTENER = re.compile(r"([\w.*-]+|\[[0-9a-fA-F:]+\]):(\d{1,5})")
-_LEAST = {"device_memory": 1 << 14, "compile_memory": 256 << 20, "max_queued_memory": 1 << 20}
+_LEAST = {"device_memory": 1 << 20, "compile_memory": 256 << 20, "max_queued_memory": 1 << 20}
 _LEAST_SECONDS = {
     "frozen_time": 2,
     "compile_time": 0.1,

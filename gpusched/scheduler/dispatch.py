@@ -147,8 +147,10 @@ def _make_room(state: State, client: Client, task: Task, worker: Worker) -> bool
     context = worker.context_for(client.user, launch)
     contexts.make_room(state, worker, context, launch.fixed.id if launch.fixed else None)
     passing = worker.passing
-    if worker.is_quota_binding(client.user):
+    if is_own := worker.is_quota_binding(client.user):
         own = (each for each in worker.contexts.values() if each.user is client.user)
         passing = sum(run.memory for each in own for run in each.runs.values())
     moves.evict(state, worker, _shortfall(client, task, worker) - passing, client, task)
+    if task.stage is QUEUED and worker.is_quota_binding(client.user) != is_own:
+        return _make_room(state, client, task, worker)  # the other limit is in the way too
     return task.stage is QUEUED and _shortfall(client, task, worker) <= 0

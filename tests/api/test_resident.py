@@ -168,7 +168,7 @@ def test_a_full_host_is_an_error_that_loses_nothing(device):
 )
 def test_random_programs_under_tight_memory_equal_numpy(device, workers, peer_copies, n):
     """Each device holds three or four of the eight arrays."""
-    memory = 1 if n < 100_000 else 24
+    memory = "1 MiB" if n < 100_000 else "24 MiB"
     with gs.local([device] * workers, device_memory=memory, peer_copies=peer_copies) as client:
         mix = client.kernel(MIX).over(n)
         for seed in range(3):

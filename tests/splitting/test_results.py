@@ -195,7 +195,7 @@ def test_a_reduction_follows_its_atomics_type_and_pointer(trio, operation, atomi
     __global__ void k(char* h, int* o, const long long* offsets) {{
         {INDEX} o[i] = i; {atomic};
     }}"""
-    whole, start = trio.kernel(source)[6, 32], np.array([-1, 0, -1, -1], "i4").view("i1")
+    whole, start = trio.kernel(source)[6, 32], np.array([-1, 99, -1, -1], "i4").view("i1")
     results = [
         launch.submit(start, gs.out(192), [0, 8]).result()
         for launch in (whole, in_three(whole, h=gs.reduce(operation)))

@@ -108,7 +108,7 @@ def stencil_steps(device: str) -> None:
             with client.plan() as plan:
                 step(a, b, side, side)
                 step(b, a, side, side)
-            plan.run(2)
+            plan.run(20, progress=False)
             start, result = perf_counter(), plan.run(20, progress=False)
             seconds = (perf_counter() - start) / 40
             require(a.get() == 1)

@@ -139,6 +139,16 @@ class System:
         work.check(0, call())
         return perf_counter() - start
 
+    def time_out(self) -> float:
+        """How long after its deadline a job fails."""
+        linger = self.client.kernel(SOURCE, "linger")[1, 1]
+        linger(1, gs.out(1))
+        sleep(2)  # for the spare context to start
+        start = perf_counter()
+        error = linger.options(timeout=0.3).submit(10**10, gs.out(1)).exception()
+        require(isinstance(error, gs.JobTimeout))
+        return perf_counter() - start - 0.3
+
     def compile_new(self) -> float:
         self._latest_macro = f"-DUNSEEN={perf_counter_ns()}"
         return self.compile_cached()

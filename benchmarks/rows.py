@@ -107,7 +107,21 @@ ROWS = (
         on_cpu=True,
     ),
     Row("plan", "The same chain as a plan", "/s", 700_000, _chain("planner"), "planner"),
-    Row("frames", "1080p RGBA frames to grey, ordinary arrays", "/s", 2000, _rate("mapper", None)),
+    Row(
+        "frames",
+        "1080p RGBA frames to grey, ordinary arrays from a generator",
+        "/s",
+        2000,
+        _rate("mapper", None),
+    ),
+    Row(
+        "frames-list",
+        "The same, given as a list",
+        "/s",
+        2000,
+        _rate("list_mapper", None),
+        "list_mapper",
+    ),
     Row(
         "frames-pinned",
         "The same, `client.empty` arrays",
@@ -178,6 +192,15 @@ ROWS = (
         100,
         _median_ms("recover"),
         "recover",
+        True,
+    ),
+    Row(
+        "timeout",
+        "From a timeout to its error",
+        "ms",
+        200,
+        _median_ms("time_out"),
+        "time_out",
         True,
     ),
     Row(

@@ -67,14 +67,18 @@ class System:
 
         return run
 
-    def mapper(self, work: Work) -> Callable[[int], Array]:
+    def mapper(self, work: Work, gather: Any = iter) -> Callable[[int], Array]:
         launch, shape, n = self._launch(work)
 
         def run(count: int) -> Array:
-            results = launch.map(work.items(count), out=gs.out(shape), n=n, progress=False)
+            items = gather(work.items(count))
+            results = launch.map(items, out=gs.out(shape), n=n, progress=False)
             return deque((result["out"] for result in results), 1)[0]  # type: ignore[no-any-return]
 
         return run
+
+    def list_mapper(self, work: Work) -> Callable[[int], Array]:
+        return self.mapper(work, list)
 
     def pinned_mapper(self, work: Work) -> Callable[[int], Array]:
         cases = [{name: self._pinned(array) for name, array in case.items()} for case in work.cases]

@@ -1,8 +1,9 @@
 """`launch.map`: a window of jobs that slides over the items."""
 
+import contextlib
 import secrets
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from gpusched.errors import ArgumentError, Error, LaunchError, OutOfMemory, SplitError
 from gpusched.protocol import jobs, messages
 from gpusched.protocol.jobs import READ, WRITE
+from gpusched_client.binding import Packed
 from gpusched_client.overlaps import merge_aliases
 from gpusched_client.progress import is_wanted, progress_bar
 from gpusched_client.shared import stretch_of
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 
 _JOBS_A_DEVICE = 512
 _BYTES_A_DEVICE = 128 << 20
+_LEAST_AHEAD, _AHEAD_BYTES, _AHEAD_ITEMS = 512 << 10, 48 << 20, 24
 
 
 def run_map(
@@ -107,21 +110,44 @@ class _Map:
             if self._described.fixed:
                 session.outbox.post(messages.ReleaseFixed(self._described.fixed.id))
 
+    def _stage_ahead(self, items: Sequence[Any]) -> list[tuple[Any, Staged, Packed]]:
+        """Several items at once, since one is too little to share among threads. The last first."""
+        ahead, wanted, size = [], list[tuple[Staged, Use]](), 0
+        with contextlib.suppress(ArgumentError):  # it is raised again in its turn
+            for item in items:
+                packed = self._launch.kernel.binder.complete(self._start, self._left, item)
+                ahead.append((item, staged := Staged([self]), packed))
+                for use in packed[1][len(self._start[1]) :]:
+                    if self._session.stager.would_snapshot(use):
+                        wanted.append((staged, use))
+                        size += use.size
+                if size >= _AHEAD_BYTES:
+                    break
+        self._session.stager.snapshot_together(wanted)
+        return ahead[::-1]
+
     def _finished(self, items: Iterable[Any], window: deque[Staged]) -> Iterator[Staged]:
         session, launch = self._session, self._launch
         complete, start, left = launch.kernel.binder.complete, self._start, self._left
         devices = len(launch.kernel.client.known_devices)
         most_jobs, most_bytes, held = devices * _JOBS_A_DEVICE, devices * _BYTES_A_DEVICE, 0
-        failure = None
+        failure, staged, ahead = None, Staged([]), list[tuple[Any, Staged, Packed]]()
+        known = items if isinstance(items, list | tuple) else ()  # a generator may reuse its arrays
 
         def first_has_ended() -> object:
             return window[0].outcome
 
         try:
-            for item in items:
+            for index, item in enumerate(items):
+                is_worth_it = known and not ahead and _LEAST_AHEAD < staged.size < _AHEAD_BYTES / 2
                 staged = Staged([self])
                 try:
-                    parameters, uses = complete(start, left, item)
+                    if is_worth_it:
+                        ahead = self._stage_ahead(known[index : index + _AHEAD_ITEMS])
+                    if ahead and ahead[-1][0] is item:
+                        _, staged, (parameters, uses) = ahead.pop()
+                    else:
+                        ahead, (parameters, uses) = [], complete(start, left, item)
                     if launch.needs_empty_array:
                         launch.check_empty(uses + self._fixed)
                     if launch.splitter:

@@ -151,6 +151,19 @@ class Stager:
         copies.copy(block.view(use.shape, use.dtype), use.array, block)
         return block.place
 
+    def would_snapshot(self, use: Any) -> bool:
+        is_read = type(use) is Use and use.access & READ and use.array is not None
+        is_middling = is_read and SMALL_BYTES < use.size < _STREAMED_BYTES
+        return bool(is_middling and not stretch_of(use.array, self.pool))
+
+    def snapshot_together(self, wanted: list[tuple[Staged, Use]]) -> None:
+        blocks = [self._take(staged, use.size) for staged, use in wanted]
+        arrays = []
+        for block, (_, use) in zip(blocks, wanted, strict=True):
+            arrays.append((block.view(use.shape, use.dtype), use.array, bool))
+            use.source = block.place
+        copies.copy_abreast(arrays, blocks)
+
     def await_turn(self, array: Array | None, access: int) -> None:
         """Before the client itself touches a `client.empty` array, earlier jobs on it must end."""
         if array is not None and (stretch := stretch_of(array, self.pool)):

@@ -208,3 +208,18 @@ def test_an_array_of_over_4_gib(client):
     ends = client.kernel(f"__global__ void k(char* o, size_t n) {{ {INDEX} o[i * (n - 1)] = 7; }}")
     written = ends[1, 2](gs.out(n), n)["o"]
     assert (written[0], written[2**31 + 4], written[-2], written[-1]) == (7, 0, 0, 7)
+
+
+def test_a_list_of_middling_items_of_every_kind_maps_in_order(client):
+    n, x = 300_001, np.arange(600_002, dtype="f4") % 32
+    pinned = client.empty(n, "f4")
+    pinned[:] = 3
+    sources = [x[:n], x[::2], x[1 : n + 1].astype(">f4"), pinned, "no array"] * 12
+    items = [{"a": a, "x": each, "y": np.full(n, a, "f4")} for a, each in enumerate(sources)]
+    items[7]["x"] = items[7]["y"]
+    results = saxpy_over(client, n).map(items, n=n, return_errors=True)
+    for item, result in zip(items, results, strict=True):
+        if isinstance(item["x"], str):
+            assert isinstance(result, gs.ArgumentError)
+        else:
+            np.testing.assert_array_equal(result["y"], item["a"] * item["x"] + item["y"])

@@ -138,7 +138,7 @@ class Keeper(Agent):
                 count = getattr(self._store, action)(job)
         if action == "rerun":
             self._schedule(job)
-        elif (runner := self._runners.get(user)) and (series := runner.series.pop(job, None)):
+        elif (runner := self._runners.get(user)) and (series := runner.series.get(job)):
             runner.stop(series)
         return count
 
@@ -152,8 +152,8 @@ class Keeper(Agent):
                 lambda: open_link(LocalLink(self.address, 0.0, 60.0, self.token, user)), self._note
             )
         if entry.unfinished:
-            series = self._runners[user].series.setdefault(job, Series(job, user, entry.priority))
-            series.next_item = 0
+            runner = self._runners[user]
+            runner.start_over(runner.series.get(job) or Series(job, user, entry.priority))
         return entry
 
     def _note(self, work: Work) -> None:
@@ -163,25 +163,19 @@ class Keeper(Agent):
 
     def _feed(self, runner: Runner) -> None:
         """Higher priorities have a wider window, so that a long sweep holds up no urgent job."""
-        if not runner.series:
-            return
-        batch, lowest = list[Work](), min(series.priority for series in runner.series.values())
-        for series in sorted(runner.series.values(), key=lambda series: -series.priority):
-            most = _WINDOW_ITEMS * (1 + (series.priority > lowest))
-            while series.next_item is not None and runner.count < most:
-                if runner.size > _WINDOW_BYTES and runner.count > 1:
-                    break
-                items = self._store.unfinished_items(series.job, series.next_item, 1)
-                series.next_item = items[0] + 1 if items else None
-                if items and items[0] not in series.under_way:
-                    series.shared = series.shared or self._store.record(series.job, SHARED)
-                    record = self._store.record(series.job, items[0])
-                    work = Work(series, items[0], record, len(record) + series.result_size)
-                    series.under_way[work.item] = work
-                    runner.count, runner.size = runner.count + 1, runner.size + work.size
-                    batch.append(work)
-            if series.next_item is None and not series.under_way:
-                del runner.series[series.job]
+        batch = list[Work]()
+        while series := runner.next_series():
+            width = 1 + (len(runner.waiting) > 1)
+            is_heavy = runner.size > width * _WINDOW_BYTES and runner.count > 1
+            if is_heavy or runner.count >= width * _WINDOW_ITEMS:
+                break
+            if not (items := self._store.unfinished_items(series.job, series.next_item, 1)):
+                runner.set_aside(series)
+                continue
+            item, series.next_item = items[0], items[0] + 1
+            if item not in series.under_way:
+                series.shared = series.shared or self._store.record(series.job, SHARED)
+                batch.append(runner.take(series, item, self._store.record(series.job, item)))
         if batch:
             runner.run(batch)
 
@@ -195,13 +189,9 @@ class Keeper(Agent):
                     self._store.finish(series.job, series.user, work.item, work.outcome, quota)
         for work in ended:
             self._ended.popleft()
-            series, runner = work.series, self._runners[work.series.user]
-            runner.count, runner.size = runner.count - 1, runner.size - work.size
-            del series.under_way[work.item]
-            if isinstance(work.outcome, bytes):
-                series.result_size = len(work.outcome)
-            elif work.outcome is None:
-                series.next_item, self._next_try = 0, monotonic() + _RETRY_SECONDS
+            self._runners[work.series.user].release(work)
+            if work.outcome is None:
+                self._next_try = monotonic() + _RETRY_SECONDS
 
 
 run(Keeper)

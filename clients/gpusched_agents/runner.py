@@ -1,6 +1,7 @@
 """Runs one user's detached items, as a client with that user's name, rights and share."""
 
 import threading
+from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
@@ -27,7 +28,7 @@ class Series:
     priority: int
     shared: bytes | None = None
     prepared: tuple[Launch, records.Arguments] | Error | None = None
-    next_item: int | None = 0  # None once all are under way
+    next_item: int = 0
     under_way: dict[int, "Work"] = field(default_factory=dict)
     result_size: int = 16 << 20  # of its latest item, and until then a cautious guess
     is_dropped: bool = False
@@ -48,15 +49,53 @@ class Runner:
         self._connect, self._on_end = connect, on_end
         self._client: Client | None = None
         self._orders = SimpleQueue[list[Work]]()
-        self.series: dict[int, Series] = {}  # this and the counts are the keeper's thread's
+        # These, and the public methods, are the keeper's thread's.
+        self.series: dict[int, Series] = {}
+        self.waiting: dict[int, OrderedDict[int, Series]] = {}  # by priority: with items to start
         self.count = self.size = 0
         threading.Thread(target=self._serve, daemon=True).start()
+
+    def start_over(self, series: Series) -> None:
+        self.series[series.job], series.next_item = series, 0
+        self.waiting.setdefault(series.priority, OrderedDict())[series.job] = series
+
+    def next_series(self) -> Series | None:
+        return next(iter(self.waiting[max(self.waiting)].values())) if self.waiting else None
+
+    def set_aside(self, series: Series) -> None:
+        """It has no item left to start."""
+        if (
+            (alike := self.waiting.get(series.priority))
+            and alike.pop(series.job, None)
+            and not alike
+        ):
+            del self.waiting[series.priority]
+        if series.is_dropped or not series.under_way:
+            del self.series[series.job]
+
+    def take(self, series: Series, item: int, record: bytes) -> Work:
+        work = series.under_way[item] = Work(series, item, record, len(record) + series.result_size)
+        self.count, self.size = self.count + 1, self.size + work.size
+        return work
+
+    def release(self, work: Work) -> None:
+        self.count, self.size, series = self.count - 1, self.size - work.size, work.series
+        del series.under_way[work.item]
+        if isinstance(work.outcome, bytes):
+            series.result_size = len(work.outcome)
+        if series.is_dropped:
+            return
+        if work.outcome is None:
+            self.start_over(series)
+        elif series.job not in self.waiting.get(series.priority, ()):
+            self.set_aside(series)
 
     def run(self, batch: list[Work]) -> None:
         self._orders.put(batch)
 
     def stop(self, series: Series) -> None:
         series.is_dropped = True
+        self.set_aside(series)
         self._abandon(list(series.under_way.values()))
 
     def _abandon(self, batch: list[Work]) -> None:
@@ -80,6 +119,7 @@ class Runner:
             launch, fixed = self._prepared(work.series)
             arguments, work.record = records.read_arguments(work.record), b""
             uses = (fixed.uses() if arguments.adds_fixed else []) + arguments.uses()
+            records.check_size(uses)
             work.future = launch.submit_packed(bytearray(arguments.parameters), uses)
         except Exception as error:  # a record is whatever its user sent
             return self._end(work, error)

@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any
 
-from gpusched.errors import NoSuchJob
+from gpusched.errors import NoSuchJob, Unavailable
 from gpusched.protocol import detached, messages
 from gpusched.protocol.detached import Entry
 from gpusched.protocol.reports import Explanation, JobSummary, Status
@@ -28,7 +28,7 @@ class Inquiries:
     def why(self, job: str) -> Explanation:
         """What a job, by its id or name, waits for or failed of, and what has happened to it."""
         live = self.session.ask(lambda n: messages.Explain(n, job), messages.Explained).explanation
-        with contextlib.suppress(NoSuchJob):
+        with contextlib.suppress(NoSuchJob, Unavailable):
             entry = keeping.ask(self.session, detached.Look(job)).entries[0]
             if entry.unfinished:
                 is_live = live and live.job.state != "failed"
@@ -44,12 +44,15 @@ class Inquiries:
 
     def cancel(self, job: str, user: str = "") -> int:
         """By id, or all of that name. An admin may say whose. Gives how many were stopped."""
-        with contextlib.suppress(NoSuchJob):
-            if count := keeping.ask(self.session, detached.Order(job, "cancel", user)).count:
-                return count
-        return self.session.ask(
-            lambda n: messages.CancelNamed(n, job, user), messages.Acknowledged
-        ).count
+        kept = 0
+        try:
+            with contextlib.suppress(NoSuchJob):
+                kept = keeping.ask(self.session, detached.Order(job, "cancel", user)).count
+        finally:  # attached jobs must stop even where the store cannot be written
+            live = self.session.ask(
+                lambda n: messages.CancelNamed(n, job, user), messages.Acknowledged
+            )
+        return kept or live.count
 
     def drain(self, device: int, is_drained: bool = True) -> None:
         """Let its jobs end and move its arrays away, until `resume`. Only an admin may."""

@@ -16,7 +16,6 @@ from gpusched_client.binding import Packed
 from gpusched_client.overlaps import merge_aliases
 from gpusched_client.records import Arguments
 from gpusched_client.session import Session
-from gpusched_client.uses import RaggedUse, TextureUse, Use
 
 if TYPE_CHECKING:
     from gpusched_client.launch import Launch
@@ -61,15 +60,13 @@ def _check(launch: "Launch", packed: Packed) -> None:
     if launch.needs_empty_array:
         launch.check_empty(packed[1])
     launch.split_of(*packed)
+    records.check_size(packed[1])
     _await_arrays(launch, packed[1])
 
 
 def _await_arrays(launch: "Launch", uses: list[Any]) -> None:
-    for use in uses:
-        if isinstance(use, RaggedUse | TextureUse):
-            _await_arrays(launch, use.pieces if isinstance(use, RaggedUse) else [use.use])
-        elif isinstance(use, Use):
-            launch.session.stager.await_turn(use.array, READ)
+    for use in records.host_uses(uses):
+        launch.session.stager.await_turn(use.array, READ)
 
 
 def _upload(launch: "Launch", fixed: Packed, items: Iterable[Arguments], is_sweep: bool) -> Entry:

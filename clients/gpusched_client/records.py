@@ -3,6 +3,7 @@
 Reading one runs no code and makes no Python objects in arrays, since the keeper reads any user's.
 """
 
+from collections.abc import Iterator
 from math import prod
 from typing import TYPE_CHECKING, Any, cast
 
@@ -190,12 +191,31 @@ class StoredResult(Result):
         return [Shard(d, range(a, b), *times) for d, a, b, *times in self._stored.shards]
 
 
-def write(record: Struct) -> bytes:
-    if len(data := msgspec.msgpack.encode(record)) >= MAX_RECORD_BYTES:
+def host_uses(uses: list[Any]) -> Iterator[Use]:
+    for use in uses:
+        if isinstance(use, RaggedUse):
+            yield from use.pieces
+        elif isinstance(use, Use | TextureUse):
+            yield use.use if isinstance(use, TextureUse) else use
+
+
+def check_size(uses: list[Any]) -> None:
+    """Before any of it is copied or allocated."""
+    flat = list(host_uses(uses))
+    _check_bytes(sum(use.size for use in flat if use.array is not None))
+    _check_bytes(sum(use.size for use in flat if use.array is None or use.access & jobs.WRITE))
+
+
+def _check_bytes(size: int) -> None:
+    if size >= MAX_RECORD_BYTES:
         raise OutOfMemory(
             f"A detached job's inputs, and its outputs, may take {size_text(MAX_RECORD_BYTES)}. "
-            f"These take {size_text(len(data))}."
+            f"These take {size_text(size)}."
         )
+
+
+def write(record: Struct) -> bytes:
+    _check_bytes(len(data := msgspec.msgpack.encode(record)))
     return data
 
 

@@ -108,6 +108,22 @@ def test_every_kind_of_argument_gives_the_attached_result(client):
         assert repr(found[key]) == repr(wanted[key])
 
 
+@pytest.mark.gpu
+def test_a_texture_keeps_its_settings(client):
+    source = "__global__ void k(cudaTextureObject_t t, float* y) { *y = tex2D<float>(t, 1, .5); }"
+    texture = gs.texture(floats([2, 4]), filter="linear")
+    assert client.kernel(source)[1, 1].options(detach=True)(texture, gs.out(1))["y"] == 3
+
+
+def test_an_urgent_job_overtakes_a_long_sweep(client):
+    launch = spinner(client).options(detach=True)
+    sweep = launch.map([{}] * 5000, ticks=5_000_000, count=gs.out(1))
+    eventually(lambda: sweep.progress().done)
+    assert launch.options(priority=1)(1, gs.out(1))["count"] == 1
+    assert sweep.progress().done < 1000
+    sweep.delete()
+
+
 def test_a_split_job_keeps_its_declarations(client):
     launch = saxpy_over(client, 5000).split(x=gs.rows(), y=gs.rows()).options(shards=3, detach=True)
     result = launch.submit(2, np.ones(5000, "f4"), np.ones(5000, "f4"), 5000).result()
@@ -163,6 +179,8 @@ def test_mistakes_are_raised_at_once_and_store_nothing(client):
         squares(client, "taken", 5)
     with pytest.raises(gs.ArgumentError, match="resident"):
         launch.submit(1, floats(1), client.zeros(1, "f4"), 1)
+    with pytest.raises(gs.OutOfMemory, match=r"2\.0 GiB"):
+        launch.submit(1, floats(1), gs.out(10**11), 1)
     with pytest.raises(gs.ArgumentError, match="Item 3000"):
         launch.map([{"a": 1}] * 3000 + [{"a": "x"}], x=floats(1), y=floats(1), n=1)
     assert {job.id for job in client.jobs() if job.id.startswith("d")} == stored

@@ -127,7 +127,8 @@ class Choice:
         ranked = sorted(able, key=self._seconds)[:slices]
         if not pace.seconds:
             return ranked
-        best = min(pace.whole.seconds.values(), default=self._seconds(ranked[0]))
+        # Either may be too high: shards may not fill a card, and the whole was timed only once.
+        best = min([self._seconds(ranked[0]), *pace.whole.seconds.values()])
         count, rate = 1, 0.0
         for number, worker in enumerate(ranked, 1):
             rate += 1 / self._seconds(worker)

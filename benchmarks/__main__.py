@@ -12,6 +12,7 @@ from gpusched.config import has_cards
 # The title, and the package that it needs.
 SYSTEMS = {
     "gpusched": ("gpusched", "gpusched"),
+    "service": ("gpusched, shared daemon", "gpusched"),
     "cupy": ("CuPy, in process", "cupy"),
     "ray": ("Ray", "ray"),
     "ray_graph": ("Ray, compiled graph", "ray"),
@@ -65,7 +66,7 @@ def main() -> None:
 
     figures: Figures = {}
     for name in ("gpusched", *arguments.peers):
-        needs = {SYSTEMS[name][1], *(["cupy"] if on_card and name != "gpusched" else [])}
+        needs = {SYSTEMS[name][1], *(["cupy"] if on_card and name in SCHEDULERS else [])}
         if missing := [package for package in needs if not find_spec(package)]:
             print(f"Skipping {name}: {missing[0]} is not installed.", file=sys.stderr)
         elif on_card or name != "cupy":

@@ -16,10 +16,11 @@ _BY_ROWS = dict.fromkeys(("a", "b", "out"), gs.rows())
 
 
 class System:
+    _latest_macro = ""
+
     def __init__(self, devices: list[str]) -> None:
         self._cache = tempfile.TemporaryDirectory()
         self.client = gs.local(devices, cache_dir=self._cache.name)
-        self._latest_macro = ""
 
     def close(self) -> None:
         self.client.close()

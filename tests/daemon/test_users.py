@@ -1,5 +1,6 @@
 """Several users of one daemon: real uids on its socket, and remote ones by their keys."""
 
+import grp
 import os
 import time
 
@@ -8,6 +9,8 @@ import pytest
 
 import gpusched as gs
 from gpusched.sandbox import is_available as can_confine
+from gpusched_client.connecting import open_link
+from gpusched_client.local_link import LocalLink
 from support import Service, eventually, floats, free_port, program, saxpy_over, spinner
 
 needs_root = pytest.mark.skipif(os.getuid() != 0, reason="needs root, to be other users")
@@ -59,6 +62,19 @@ attempt(client.cancel, "secret", "50001"), attempt(client.resume, 0)"""
         assert as_uid(50001, [os.getgid()], fetch, service.address) == ["[3.]"]
         with pytest.raises(gs.NoSuchJob):
             admin.job(kept).result()
+
+
+@needs_root
+def test_a_reload_shuts_out_a_group_and_names_an_admin(device):
+    with Service(devices=[device], share_cpu_device=True) as service:
+        drain = "attempt(lambda: gs.connect(sys.argv[1]).resume(0))"
+        settings = {"devices": [device], "share_cpu_device": True, "admins": ["50001"]}
+        service.reload(**settings)
+        assert as_uid(50001, [os.getgid()], drain, service.address) == ["None"]
+        other = next(group for group in grp.getgrall() if group.gr_gid != os.getgid())
+        service.reload(**settings, groups=[other.gr_name])
+        assert as_uid(50001, [os.getgid()], drain, service.address) == ["Denied"]
+        assert as_uid(50001, [other.gr_gid], drain, service.address) == ["None"]
 
 
 def test_a_kernel_that_reads_another_users_address_gets_none_of_it(device):
@@ -123,3 +139,12 @@ def test_quotas_name_themselves(device):
             saxpy_over(second, 1)(1, floats(1), floats(1), 1)
         client.resume(0)
         assert all(job.result()["y"] == 2 for job in jobs)
+
+
+def test_nobody_can_name_another_user_or_pose_as_a_worker(cpu_client):
+    with pytest.raises(gs.Denied, match="credential"):
+        open_link(LocalLink(cpu_client.address, 0, 5, b"0" * 32, "alice"))
+    with pytest.raises(gs.Denied, match="credential"):
+        open_link(LocalLink(cpu_client.address, 0, 5, cpu_client.session.welcome.token, "alice"))
+    with open_link(LocalLink(cpu_client.address, 0, 5, b"", "alice")) as client:
+        assert client.session.welcome.user == cpu_client.session.welcome.user != "alice"

@@ -50,7 +50,7 @@ class Keeper(Agent):
                     self._feed(runner)
             if now >= self._next_expiry:
                 self._next_expiry = now + min(_EXPIRY_SECONDS, max(self.config.keep_results, 1))
-                self._store.expire(self.config.keep_results)
+                self._store.expire(self.config.keep_results, set().union(*self._uploads.values()))
         except Unavailable as error:
             log.error("%s Results wait in memory.", error)
             self._next_try = now + _RETRY_SECONDS
@@ -114,7 +114,7 @@ class Keeper(Agent):
                     size += len(result[1].data if result[1] else str(result[2]))
                     if size >= BATCH_BYTES or len(reply.results) >= BATCH_PIECES:
                         break
-                return None if may_wait and not reply.results else reply
+                return None if may_wait and request.waits and not reply.results else reply
         reply.count = self._carry_out(request.action, job, entry.user)
         return reply
 

@@ -9,15 +9,24 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gpusched.errors import Denied, ProtocolError, Unavailable
-from gpusched.protocol.detached import STORE_NAME, Entry, Piece, Seal, Stage, Upload, pieces_of
+from gpusched.errors import Denied, Unavailable
+from gpusched.protocol.detached import (
+    SHARED,
+    STORE_NAME,
+    Entry,
+    Piece,
+    Seal,
+    Stage,
+    Upload,
+    pieces_of,
+)
 from gpusched.protocol.messages import Problem
 from gpusched.units import size_text
 
 FORMAT = 1
 _ROW_BYTES = 64  # charged for each piece, besides its data
 _BALLAST_BYTES = 4 << 20  # given up when the disk is full, since deleting needs room too
-_UNSEALED_SECONDS = 86_400
+_UNSEALED_SECONDS = 120  # for which an upload whose client has gone may be resumed
 _SCHEMA = f"""
 PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;
 BEGIN;
@@ -77,7 +86,9 @@ class Store:
     def upload(self, user: str, upload: Upload, quota: int) -> int:
         key = user, upload.token
         self._run(
-            "INSERT OR IGNORE INTO job (user, token, created) VALUES (?,?,?)", *key, time.time()
+            "INSERT INTO job (user, token, created) VALUES (?,?,?) "
+            "ON CONFLICT DO UPDATE SET created = excluded.created WHERE items IS NULL",
+            *(*key, time.time()),
         )
         query = "SELECT id, items FROM job WHERE user = ? AND token = ?"
         job, items = self._run(query, *key).fetchone()
@@ -180,14 +191,14 @@ class Store:
     def drop_ballast(self) -> None:
         self._ballast.unlink(missing_ok=True)
 
-    def expire(self, seconds: float) -> None:
-        query = (
-            "SELECT id FROM job WHERE ended < ? OR ended IS NULL AND items IS NULL AND created < ?"
-        )
-        now = time.time()
+    def expire(self, seconds: float, uploading: set[tuple[str, int]]) -> None:
+        query = "SELECT id, user, token FROM job WHERE ended < ? OR "
+        query += "ended IS NULL AND items IS NULL AND created < ?"
+        old = self._run(query, time.time() - seconds, time.time() - _UNSEALED_SECONDS).fetchall()
         with self.transaction():
-            for (job,) in self._run(query, now - seconds, now - _UNSEALED_SECONDS).fetchall():
-                self.delete(job)
+            for job, user, token in old:
+                if (user, token) not in uploading:
+                    self.delete(job)
         with self.transaction():
             if self._one("PRAGMA freelist_count") > 1024:
                 self._db.executescript("PRAGMA incremental_vacuum(16384)")
@@ -207,8 +218,12 @@ class Store:
             )
         query = "INSERT INTO item SELECT job, item, 0, NULL, NULL FROM piece WHERE job = ? AND "
         query += "NOT is_result AND NOT number AND item BETWEEN 0 AND ?"
-        if self._run(query, job, seal.items - 1).rowcount != seal.items:
-            raise ProtocolError("Some items of this job never arrived. Submit it again.")
+        # The shared record is sent first, so it is missing if a dropped upload has been resumed.
+        has_start = self._one(
+            "SELECT 1 FROM piece WHERE (job, is_result, item, number) = (?, 0, ?, 0)", job, SHARED
+        )
+        if not has_start or self._run(query, job, seal.items - 1).rowcount != seal.items:
+            raise Unavailable("The upload was cut off, and nothing is stored. Submit it again.")
         self._run(
             "UPDATE job SET (name, kernel, is_sweep, priority, items, unfinished, ended) = "
             "(?,?,?,?,?,?,?) WHERE id = ?",

@@ -19,7 +19,8 @@ def save(result: Result, path: Path) -> None:
             for index, array in enumerate(value if is_ragged else [value]):
                 name = zipfile.ZipInfo(f"{key}[{index}].npy" if is_ragged else f"{key}.npy")
                 with archive.open(name, "w", force_zip64=True) as member:
-                    np.save(member, array)
+                    # .npy cannot name bfloat16 and its kin, which float32 holds exactly.
+                    np.save(member, array.astype("f4") if array.dtype.isbuiltin == 2 else array)
         if result.stdout:
             archive.writestr(zipfile.ZipInfo("stdout.txt"), result.stdout)
     try:

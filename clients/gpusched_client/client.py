@@ -15,7 +15,7 @@ from gpusched.protocol.kernels import Inspection, Source
 from gpusched_client import keeping
 from gpusched_client.connection import new_kernel_id
 from gpusched_client.detached import DetachedJob, Sweep, handle_of
-from gpusched_client.inquiries import Inquiries
+from gpusched_client.inquiries import Inquiries, label
 from gpusched_client.kernel import Kernel
 from gpusched_client.markers import Array, Shape, checked_dtype, checked_shape
 from gpusched_client.plans import Plan
@@ -117,7 +117,7 @@ class Client(Inquiries):
 
     def job(self, name: str) -> DetachedJob | Sweep:
         """A detached job or sweep of yours, by its name or id, whichever client submitted it."""
-        return handle_of(self, keeping.ask(self.session, Look(name)).entries[0])
+        return handle_of(self, keeping.ask(self.session, Look(label(name))).entries[0])
 
     def plan(self) -> Plan:
         """`with client.plan() as plan:` records the launches inside, for `plan.run(repeat)`."""

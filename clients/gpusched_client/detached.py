@@ -9,14 +9,14 @@ from gpusched.errors import rebuilt
 from gpusched.protocol import detached
 from gpusched.protocol.detached import Entry
 from gpusched_client import keeping, records
-from gpusched_client.jobs import awaited
 from gpusched_client.results import Result
 from gpusched_client.uses import RaggedUse, Use
 
 if TYPE_CHECKING:
     from gpusched_client.client import Client
 
-_waiting = threading.Semaphore(64)  # the daemon limits a client's open requests
+# The daemon limits a client's open requests, and those that wait must not hold up the rest.
+_asking, _waiting = threading.Semaphore(64), threading.Semaphore(64)
 
 
 class _Kept:
@@ -43,12 +43,21 @@ class _Kept:
     def _order(self, action: Literal["cancel", "delete", "rerun"]) -> int:
         return keeping.ask(self._client.session, detached.Order(self.id, action)).count
 
+    def _read(self, item: int, piece: int) -> detached.Reply:
+        session = self._client.session
+        with _asking:
+            reply = keeping.ask(session, detached.Read(self.id, item, piece, waits=False))
+        if reply.results or not _waiting.acquire(timeout=1):
+            return reply
+        try:
+            return keeping.ask(session, detached.Read(self.id, item, piece, waits=True))
+        finally:
+            _waiting.release()
+
     def _outcomes(self) -> Iterator[Result | Exception]:
         item, parts = 0, list[bytes]()
         while item < self._entry.items:
-            with _waiting:
-                reply = keeping.ask(self._client.session, detached.Read(self.id, item, len(parts)))
-            for _, piece, problem in reply.results:
+            for _, piece, problem in self._read(item, len(parts)).results:
                 if piece:
                     parts.append(piece.data)
                     if not piece.is_last:
@@ -113,7 +122,12 @@ class DetachedJob(_Kept, Future[Result]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         self._watch()
-        return super().exception(timeout)
+        try:
+            return super().exception(timeout)
+        except TimeoutError:
+            if not self.done():
+                raise
+        return super().exception()  # it has ended, and is on its way
 
     def add_done_callback(self, fn: Callable[[Future[Result]], object]) -> None:
         super().add_done_callback(fn)
@@ -128,7 +142,10 @@ class DetachedJob(_Kept, Future[Result]):
         return self.cancelled()
 
     def __await__(self) -> Generator[Any, None, Result]:
-        return awaited(self)
+        """Cancelling the task that awaits it leaves the job alone."""
+        import asyncio  # slow to load, and then already loaded
+
+        return asyncio.shield(asyncio.wrap_future(self)).__await__()
 
     def _watch(self) -> None:
         if self._once.acquire(blocking=False):

@@ -3,13 +3,22 @@
 import contextlib
 from typing import Any
 
-from gpusched.errors import NoSuchJob, Unavailable
+from gpusched.errors import ArgumentError, NoSuchJob, Unavailable
 from gpusched.protocol import detached, messages
 from gpusched.protocol.detached import Entry
 from gpusched.protocol.reports import Explanation, JobSummary, Status
 from gpusched_client import keeping
 from gpusched_client.geometry import whole_number
 from gpusched_client.session import Session
+
+_MAX_NAME_CHARACTERS = 200
+
+
+def label(given: Any) -> str:
+    """A name or an id as it can be sent, and as `options(name=)` keeps it."""
+    if not isinstance(given, str):
+        raise ArgumentError(f"A name or an id is text, such as 'd17' or '3.25', not {given!r:.60}.")
+    return given[:_MAX_NAME_CHARACTERS].encode(errors="replace").decode()
 
 
 class Inquiries:
@@ -27,6 +36,7 @@ class Inquiries:
 
     def why(self, job: str) -> Explanation:
         """What a job, by its id or name, waits for or failed of, and what has happened to it."""
+        job = label(job)
         live = self.session.ask(lambda n: messages.Explain(n, job), messages.Explained).explanation
         with contextlib.suppress(NoSuchJob, Unavailable):
             entry = keeping.ask(self.session, detached.Look(job)).entries[0]
@@ -44,7 +54,7 @@ class Inquiries:
 
     def cancel(self, job: str, user: str = "") -> int:
         """By id, or all of that name. An admin may say whose. Gives how many were stopped."""
-        kept = 0
+        kept, job, user = 0, label(job), label(user)
         try:
             with contextlib.suppress(NoSuchJob):
                 kept = keeping.ask(self.session, detached.Order(job, "cancel", user)).count

@@ -16,12 +16,6 @@ if TYPE_CHECKING:
 _log = logging.getLogger("gpusched")
 
 
-def awaited(future: Future[Result]) -> Generator[Any, None, Result]:
-    import asyncio  # slow to load, and then already loaded
-
-    return asyncio.wrap_future(future).__await__()
-
-
 class _Guard(type(threading.RLock())):  # type: ignore[misc]
     """Stands in for a future's Condition, which costs a fifth of a small job to make.
 
@@ -73,7 +67,9 @@ class Job(Future[Result]):
         return self._session.has_ended(self.id)
 
     def __await__(self) -> Generator[Any, None, Result]:
-        return awaited(self)
+        import asyncio  # slow to load, and then already loaded
+
+        return asyncio.wrap_future(self).__await__()
 
     def fail(self, error: Exception) -> None:
         if isinstance(error, CancelledError):

@@ -15,6 +15,7 @@ from gpusched_client.constants import pack_constants
 from gpusched_client.declarations import ByRows, Reduced
 from gpusched_client.detached import DetachedJob, Sweep, written_back
 from gpusched_client.geometry import whole_number
+from gpusched_client.inquiries import label
 from gpusched_client.jobs import Job
 from gpusched_client.mapping import run_map
 from gpusched_client.results import Result
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from gpusched_client.kernel import Kernel
 
 _MAX_STACK_BYTES = 512 << 10
-_MAX_NAME_CHARACTERS = 200
 _FOR_EVER = 1e12  # seconds
 _MAX_SHARDS = 1 << 16
 
@@ -96,7 +96,7 @@ class Launch(Struct, frozen=True, eq=False):
                 raise LaunchError(reason)
             changes["devices"] = (index,)
         if name is not None:
-            changes["name"] = str(name)[:_MAX_NAME_CHARACTERS].encode(errors="replace").decode()
+            changes["name"] = label(str(name))
         if constants is not None:
             merged = dict(described.constants) | pack_constants(self.kernel.info, constants)
             changes["constants"] = tuple(merged.items())

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from gpusched.daemon.children import Child
 from gpusched.daemon.loop import log
 from gpusched.errors import Denied, Unavailable
@@ -27,7 +29,8 @@ class Agent(Child):
             self._daemon.loop, f"gpusched_agents.{role}", self._daemon.address, settings=settings
         )
         self.early: list[messages.Message] | None = []
-        self.unanswered: dict[int, set[int]] = {}  # requests, by client
+        self.unanswered: dict[int, dict[int, messages.Keeping]] = {}  # by client and request
+        self.is_second_try: set[tuple[int, int]] = set()
 
     def send(self, message: messages.Message) -> bool:
         if self.early is None:
@@ -42,7 +45,7 @@ class Agent(Child):
                 self.send(waiting)
             self._agents.on_ready()
         elif client := self._daemon.clients.get(message.client):
-            self.unanswered.get(client.id, set()).discard(message.request)
+            self.unanswered.get(client.id, {}).pop(message.request, None)
             if isinstance(message, messages.NotKept):
                 client.send(messages.Refused(message.request, message.problem))
             else:
@@ -50,11 +53,14 @@ class Agent(Child):
 
     def on_exit(self, how: str) -> None:
         error = Unavailable(f"The daemon's {self.role} {how}. Its reason is in the daemon's log.")
-        for number, requests in self.unanswered.items():
-            if client := self._daemon.clients.get(number):
-                for request in requests:
-                    client.refuse(request, error)
         self._agents.on_exit(self, error)
+        for message in (each for asked in self.unanswered.values() for each in asked.values()):
+            if self.early is None and (message.client, message.request) not in self.is_second_try:
+                self._agents.ask_keeper(message).is_second_try.add(
+                    (message.client, message.request)
+                )
+            elif client := self._daemon.clients.get(message.client):
+                client.refuse(message.request, error)
 
 
 class Agents:
@@ -96,15 +102,17 @@ class Agents:
         if not (message.creates or KEEPER in self.running or self._has_store()):
             client.send(messages.Keeping(message.request, b""))
             return None
-        keeper = self._ensure(KEEPER)
-        if len(requests := keeper.unanswered.setdefault(client.id, set())) >= _MAX_REQUESTS:
+        if len(self._ensure(KEEPER).unanswered.get(client.id, ())) >= _MAX_REQUESTS:
             return client.refuse(message.request, Denied("Too many requests are unanswered."))
-        requests.add(message.request)
         is_admin = self.daemon.admission.is_admin(client.user)
-        keeper.send(
-            messages.Keeping(message.request, message.body, False, client.id, client.user, is_admin)
-        )
+        self.ask_keeper(replace(message, client=client.id, user=client.user, is_admin=is_admin))
         return None
+
+    def ask_keeper(self, message: messages.Keeping) -> Agent:
+        keeper = self._ensure(KEEPER)
+        keeper.unanswered.setdefault(message.client, {})[message.request] = message
+        keeper.send(message)
+        return keeper
 
     def forget(self, client: int) -> None:
         if (keeper := self.running.get(KEEPER)) and keeper.unanswered.pop(client, None) is not None:

@@ -72,11 +72,12 @@ class ListAll(Struct, tag=True):
 
 
 class Read(Struct, tag=True):
-    """Results from this piece on. It waits a few seconds for the first."""
+    """Results from this piece on."""
 
     job: Text
     item: Number
     piece: Number
+    waits: bool  # for the first, a few seconds at most
 
 
 class Order(Struct, tag=True):

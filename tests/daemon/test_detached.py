@@ -15,10 +15,13 @@ import pytest
 
 import gpusched as gs
 from gpusched.daemon.admission import name_of
+from gpusched.protocol.detached import Piece, Seal, Upload
+from gpusched_client import keeping
 from support import (
     INDEX,
     TOO_LONG,
     Service,
+    children,
     eventually,
     floats,
     program,
@@ -196,6 +199,39 @@ def test_a_sweep_survives_kill_9_and_attached_jobs_touch_no_disk(device):
         eventually(lambda: sweep.progress().done)
         service.restart()
         assert values(sweep) == [k * k for k in range(6000)]
+
+
+def test_waiters_outlast_a_timeout_a_crowd_and_a_killed_keeper(service, client):
+    launch = client.kernel(SQUARE)[1, 1].options(detach=True)
+    early = launch.submit(3, -1, gs.out(1))
+    eventually(early.done)
+    client.drain(0)
+    jobs = [launch.submit(k, -1, gs.out(1)) for k in range(300)]
+    assert not concurrent.futures.wait(jobs, 0.5).done
+    assert early.result(0)["y"] == 9
+    with pytest.raises(TimeoutError):
+        asyncio.run(asyncio.wait_for(jobs[0], 0.1))
+    for child in children(service.process.pid):
+        if b"keeper" in Path(f"/proc/{child}/cmdline").read_bytes():
+            os.kill(child, 9)
+    for wrong in (17, None, early):
+        with pytest.raises(gs.ArgumentError):
+            client.cancel(wrong)
+    client.resume(0)
+    assert values(job.result() for job in jobs) == [k * k for k in range(300)]
+
+
+def test_an_upload_that_lost_its_start_is_refused(client):
+    seal = Seal("headless", "k", False, 1, 0)
+    with pytest.raises(gs.Unavailable, match="cut off"):
+        keeping.ask(client.session, Upload(1, [Piece(0, 0, b"x")], seal))
+
+
+def test_fetch_saves_bfloat16_as_numbers(service, client, tmp_path):
+    source = "#include <cuda_bf16.h>\n__global__ void k(__nv_bfloat16* y) { *y = 2.5f; }"
+    job = client.kernel(source)[1, 1].options(detach=True).submit(gs.out(1))
+    service.command("fetch", job.id, "--to", tmp_path)
+    assert np.load(tmp_path / "0.npz")["y"].tolist() == [2.5]
 
 
 def test_the_quota_refuses_and_expiry_frees(device):

@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+import statistics
 
 import pytest
 
@@ -87,9 +88,10 @@ def test_priority_orders_a_users_own_jobs(device):
         launch, order = spinner(client), []
         launch(1, gs.out(1))
         client.drain(0)
-        jobs = {p: launch.options(priority=p).submit(30_000_000, gs.out(1)) for p in (0, -3, 5, 2)}
-        for priority, job in jobs.items():
+        for priority in [-3] * 40 + [0] * 40 + [5] * 40:
+            job = launch.options(priority=priority).submit(2_000_000, gs.out(1))
             job.add_done_callback(lambda _, priority=priority: order.append(priority))
         client.resume(0)
-        eventually(lambda: len(order) == 4)
-        assert order == [5, 2, 0, -3]
+        eventually(lambda: len(order) == 120)
+        # Those that are on a card together may end in any order.
+        assert [statistics.mode(order[at : at + 40]) for at in (0, 40, 80)] == [5, 0, -3]

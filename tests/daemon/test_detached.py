@@ -159,8 +159,8 @@ def test_cancel_stops_a_running_one(client):
     job = spinner(client).options(detach=True).submit(TOO_LONG, gs.out(1))
     eventually(lambda: client.status().devices[0].running)
     assert job.cancel()
+    eventually(lambda: not client.status().devices[0].running, 15)  # sooner than it would end
     assert values(squares(client, "", 2)) == [0, 1]
-    assert not client.status().devices[0].running
 
 
 def test_fetch_overwrites_nothing_and_deletes_on_request(service, client, tmp_path):

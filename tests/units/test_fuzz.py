@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from functools import partial
 
 import msgpack
 import pytest
@@ -17,6 +18,7 @@ from support import ROOT
 from units.split_simulation import SHARD, STENCIL, SplitSimulation
 
 DECODER = Decoder(messages.ForScheduler)
+unpack = partial(msgpack.unpackb, unicode_errors="replace", strict_map_key=False)
 ODD_VALUES = [
     0,
     1,
@@ -108,7 +110,7 @@ def test_no_message_breaks_the_codec_or_the_scheduler(rounds):
                 bad = (
                     damaged(data, chance)
                     if chance.random() < 0.2
-                    else msgpack.packb(mutated(msgpack.unpackb(data), chance))
+                    else msgpack.packb(mutated(unpack(data), chance))
                 )
                 with contextlib.suppress(ProtocolError):
                     DECODER.decode(bad)

@@ -28,21 +28,13 @@ class Agent(Child):
         super().__init__(
             self._daemon.loop, f"gpusched_agents.{role}", self._daemon.address, settings=settings
         )
-        self.early: list[messages.Message] | None = []
+        self.early = []
         self.unanswered: dict[int, dict[int, messages.Keeping]] = {}  # by client and request
         self.is_second_try: set[tuple[int, int]] = set()
 
-    def send(self, message: messages.Message) -> bool:
-        if self.early is None:
-            return super().send(message)
-        self.early.append(message)
-        return True
-
     def receive(self, message: messages.FromAgent) -> None:
         if isinstance(message, messages.Ready):
-            early, self.early = self.early or [], None
-            for waiting in early:
-                self.send(waiting)
+            self.send_early()
             self._agents.on_ready()
         elif client := self._daemon.clients.get(message.client):
             self.unanswered.get(client.id, {}).pop(message.request, None)

@@ -24,6 +24,7 @@ class Peer:
     """A process that may use the socket, because it was given this token as its identity."""
 
     decoder: Decoder[Any]
+    early: list[Message] | None = None  # what it was sent while it was starting
 
     def __init__(self, loop: "Loop") -> None:
         self.loop = loop
@@ -34,7 +35,15 @@ class Peer:
         raise NotImplementedError
 
     def send(self, message: Message) -> bool:
+        if self.early is not None:
+            self.early.append(message)
+            return True
         return self.loop.send(self.token, message)
+
+    def send_early(self) -> None:
+        early, self.early = self.early or [], None
+        for message in early:
+            self.send(message)
 
     def forget(self) -> None:
         self.loop.peers.pop(self.token, None)

@@ -32,13 +32,7 @@ class Context(Peer):
         self.id: int | None = None  # the scheduler's, once it has a user
         self.user: str | None = None
         self.pid: int | None = None  # known once it has shown its credential
-        self.early: list[messages.Message] | None = []  # until it has passed its test
-
-    def send(self, message: messages.Message) -> bool:
-        if self.early is None:
-            return super().send(message)
-        self.early.append(message)
-        return True
+        self.early = []  # until it has passed its test
 
     def receive(self, message: messages.FromContext) -> None:
         worker = self.worker
@@ -48,9 +42,7 @@ class Context(Peer):
             if worker.wants_spare:  # only now, since a starting context slows the card
                 worker.start_spare()
         elif isinstance(message, messages.Ready) and message.device:
-            early, self.early = self.early or [], None
-            for waiting in early:
-                self.send(waiting)
+            self.send_early()
             worker.on_opened(self, message.device)
 
 

@@ -12,7 +12,6 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 
 import zmq
-from zmq.utils.monitor import recv_monitor_message
 
 from gpusched.errors import Denied, Error, Unavailable, rebuilt
 from gpusched.protocol import keys, messages, remote, sockets
@@ -145,7 +144,7 @@ class _Pump:
             poller.register(source, zmq.POLLIN)
         while True:
             ready = dict(poller.poll(int(1000 * PULSE_SECONDS)))
-            if self._monitor in ready and recv_monitor_message(self._monitor):
+            if self._monitor in ready:  # it reports nothing but refusals
                 raise self._denial()
             if self._bell.fileno() in ready and not self._bell.recv(4096):
                 return

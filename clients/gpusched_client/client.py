@@ -9,7 +9,6 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from gpusched.protocol import messages
 from gpusched.protocol.codec import encode
-from gpusched.protocol.detached import Look
 from gpusched.protocol.devices import DeviceStatus
 from gpusched.protocol.kernels import Inspection, Source
 from gpusched_client import keeping
@@ -117,7 +116,7 @@ class Client(Inquiries):
 
     def job(self, name: str) -> DetachedJob | Sweep:
         """A detached job or sweep of yours, by its name or id, whichever client submitted it."""
-        return handle_of(self, keeping.ask(self.session, Look(label(name))).entries[0])
+        return handle_of(self, keeping.look(self.session, label(name)))
 
     def plan(self) -> Plan:
         """`with client.plan() as plan:` records the launches inside, for `plan.run(repeat)`."""

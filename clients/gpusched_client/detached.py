@@ -29,7 +29,7 @@ class _Kept:
 
     def progress(self) -> Entry:
         """Its `unfinished`, `done`, `failed` and `cancelled` count the items."""
-        return keeping.ask(self._client.session, detached.Look(self.id)).entries[0]
+        return keeping.look(self._client.session, self.id)
 
     def rerun_failed(self) -> Self:
         """Run the failed and cancelled items again. Read the outcome from what this returns."""
@@ -88,8 +88,7 @@ class Sweep(_Kept):
             yield outcome
 
     def wait(self) -> Entry:
-        request = detached.Look(self.id, waits=True)
-        while (entry := keeping.ask(self._client.session, request).entries[0]).unfinished:
+        while (entry := keeping.look(self._client.session, self.id, waits=True)).unfinished:
             pass
         return entry
 

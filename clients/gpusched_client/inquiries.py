@@ -39,7 +39,7 @@ class Inquiries:
         job = label(job)
         live = self.session.ask(lambda n: messages.Explain(n, job), messages.Explained).explanation
         with contextlib.suppress(NoSuchJob, Unavailable):
-            entry = keeping.ask(self.session, detached.Look(job)).entries[0]
+            entry = keeping.look(self.session, job)
             if entry.unfinished:
                 is_live = live and live.job.state != "failed"
                 reason = live.reason if live and is_live else "It waits for its turn, on disk."

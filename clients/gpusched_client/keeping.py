@@ -32,8 +32,13 @@ def ask(session: Session, request: detached.Request) -> Reply:
     return reply
 
 
+def look(session: Session, job: str, waits: bool = False) -> Entry:
+    return ask(session, detached.Look(job, waits=waits)).entries[0]
+
+
 def keep_job(launch: "Launch", packed: Packed) -> Entry:
     _check(launch, packed)
+    _await_arrays(launch, packed[1])
     return _upload(launch, (bytearray(), []), [Arguments.of(packed)], is_sweep=False)
 
 
@@ -50,7 +55,8 @@ def keep_sweep(launch: "Launch", items: Iterable[Mapping[str, Any]], fixed: Any)
                 raise ArgumentError(f"Item {index}: {error}") from None
             _check(launch, (parameters, uses := shared + own))
             is_apart = len(uses) < 2 or not merge_aliases(uses)[1]
-            yield Arguments.of((parameters, own if is_apart else uses), adds_fixed=is_apart)
+            _await_arrays(launch, stored := own if is_apart else uses)
+            yield Arguments.of((parameters, stored), adds_fixed=is_apart)
 
     return _upload(launch, (block, shared), each_item(), is_sweep=True)
 
@@ -61,7 +67,6 @@ def _check(launch: "Launch", packed: Packed) -> None:
         launch.check_empty(packed[1])
     launch.split_of(*packed)
     records.check_size(packed[1])
-    _await_arrays(launch, packed[1])
 
 
 def _await_arrays(launch: "Launch", uses: list[Any]) -> None:

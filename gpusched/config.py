@@ -38,6 +38,7 @@ class Config(Struct, frozen=True, forbid_unknown_fields=True):
     address: str | None = None
     devices: list[str] | None = None
     tcp_address: str | None = None
+    metrics_address: str | None = None
     groups: list[str] | None = None
     admins: list[str] = []
     share_cpu_device: bool = False
@@ -108,6 +109,7 @@ def make_config(settings: dict[str, Any]) -> Config:
     if config.address is not None:
         side_path(config.address)
     _check_listener("tcp_address", config.tcp_address)
+    _check_listener("metrics_address", config.metrics_address)
     return config
 
 

@@ -9,6 +9,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, build_opener
 
 import numpy as np
 
@@ -180,3 +182,12 @@ class Service:
     def restart(self):
         self.kill()
         self.__enter__()
+
+
+def http_get(url):
+    """The status and the text, never through a proxy."""
+    try:
+        with build_opener(ProxyHandler({})).open(url, timeout=30) as response:
+            return response.status, response.read().decode()
+    except HTTPError as error:
+        return error.code, error.read().decode()

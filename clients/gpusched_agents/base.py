@@ -41,7 +41,7 @@ class Agent:
     def tell_daemon(self, message: messages.FromAgent) -> None:
         self._daemon.send(encode(message))
 
-    def on_request(self, message: messages.Keeping) -> None:
+    def on_request(self, message: Any) -> None:
         raise NotImplementedError
 
     def attend(self) -> float:

@@ -123,7 +123,7 @@ class Runner:
             work.future = launch.submit_packed(bytearray(arguments.parameters), uses)
         except Exception as error:  # a record is whatever its user sent
             return self._end(work, error)
-        work.future.add_done_callback(partial(self._collect, work, work.future.names))
+        work.future.add_done_callback(partial(self._collect, work))
         return self._abandon([work]) if work.series.is_dropped else None
 
     def _prepared(self, series: Series) -> tuple[Launch, records.Arguments]:
@@ -141,9 +141,9 @@ class Runner:
                 raise
         return known
 
-    def _collect(self, work: Work, names: list[str], future: Any) -> None:
+    def _collect(self, work: Work, future: Any) -> None:
         try:
-            outcome: bytes | Exception = records.write_result(future.result(), names)
+            outcome: bytes | Exception = records.write_result(future.result())
         except Exception as error:
             outcome = error
         work.future = None

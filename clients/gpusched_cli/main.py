@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from gpusched.config import Config, read_config
-from gpusched_cli import jobs, keys
+from gpusched_cli import checking, jobs, keys, watching
 from gpusched_cli.terminal import errors_as_messages, say, say_json
 
 app = Typer(
@@ -18,6 +18,8 @@ app = Typer(
     rich_markup_mode=None,
 )
 app.add_typer(jobs.commands)
+app.add_typer(watching.commands)
+app.add_typer(checking.commands)
 app.add_typer(keys.commands, name="keys")
 File = Annotated[Path, Argument(help="A .cu, .cuh, .ptx, .cubin or .fatbin file.")]
 Defines = Annotated[list[str] | None, Option("-D", help="A macro: NAME or NAME=VALUE.")]
@@ -106,4 +108,4 @@ def run(
         result = (
             launch.options(constants=running.read_values(constant or [])).submit(**values).result()
         )
-        running.report(client, result, paths)
+        running.report(result, paths)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 import gpusched_client as gs
+from gpusched_cli.options import running_daemon
 from gpusched_cli.terminal import say
 from gpusched_client.markers import Out
 
@@ -25,13 +26,7 @@ _WORDS = {
 
 
 def open_client(device: str | None) -> gs.Client:
-    if device is None:
-        try:
-            return gs.connect()
-        except gs.Unavailable:
-            if os.environ.get("GPUSCHED_ADDRESS"):
-                raise
-    return gs.local(device)
+    return (running_daemon(None) if device is None else None) or gs.local(device)
 
 
 def _pairs(words: list[str]) -> dict[str, str]:
@@ -119,7 +114,7 @@ def size(
     return kernel.over(prod(shape) if is_flat else shape, threads, shared)
 
 
-def report(client: gs.Client, result: gs.Result, paths: dict[str, Path]) -> None:
+def report(result: gs.Result, paths: dict[str, Path]) -> None:
     if result.stdout:
         say(result.stdout.removesuffix("\n"))
     for name in result.keys():  # noqa: SIM118
@@ -132,6 +127,4 @@ def report(client: gs.Client, result: gs.Result, paths: dict[str, Path]) -> None
         except OSError as error:
             raise gs.Error(f"{path} cannot be written: {error.strerror}.") from None
         say(f"{name}: {array.dtype} {array.shape} saved to {path}")
-    stages = ("queued", "upload", "kernel", "download", "total")
-    times = ", ".join(f"{stage} {getattr(result.timings, stage) * 1e3:.3f} ms" for stage in stages)
-    say(f"On {client.known_devices[result.devices[0]].name}: {times}")
+    say(repr(result))

@@ -26,11 +26,14 @@ def say_json(value: object) -> None:
     print(json.dumps(msgspec.to_builtins(value)))  # it escapes all but ASCII
 
 
-def say_table(headings: str, rows: list[list[Any]]) -> None:
+def table_lines(headings: str, rows: list[list[Any]]) -> list[str]:
     cells = [headings.split(), *([_as_text(" ".join(str(c).split())) for c in r] for r in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def say_table(headings: str, rows: list[list[Any]]) -> None:
+    print("\n".join(table_lines(headings, rows)))
 
 
 @contextmanager

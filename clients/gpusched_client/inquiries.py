@@ -1,15 +1,17 @@
 """What a client can ask about the daemon and its jobs, whoever submitted them."""
 
 import contextlib
+from pathlib import Path
 from typing import Any
 
 from gpusched.errors import ArgumentError, NoSuchJob, Unavailable
 from gpusched.protocol import detached, messages
 from gpusched.protocol.detached import Entry
-from gpusched.protocol.reports import Explanation, JobSummary, Status
-from gpusched_client import keeping
+from gpusched.protocol.reports import Activity, Explanation, JobSummary, Stats, Status
+from gpusched_client import keeping, tracing
 from gpusched_client.geometry import whole_number
 from gpusched_client.session import Session
+from gpusched_client.sources import PathLike
 
 _MAX_NAME_CHARACTERS = 200
 
@@ -27,6 +29,18 @@ class Inquiries:
     def status(self) -> Status:
         """The load on each device, and each user's."""
         return self.session.ask(messages.AskStatus, messages.StatusIs).status
+
+    def stats(self) -> Stats:
+        """Your kernels' times on each device, or everyone's for an admin, and each user's total."""
+        return self.session.ask(messages.AskStats, messages.StatsAre).stats
+
+    def activity(self) -> Activity:
+        """What `gpusched top` shows."""
+        return self.session.ask(messages.AskActivity, messages.ActivityIs).activity
+
+    def trace(self, path: PathLike = tracing.DEFAULT_PATH, seconds: float | None = None) -> Path:
+        """Write a timeline for ui.perfetto.dev: of your latest jobs, or of the next `seconds`."""
+        return tracing.write(self.session, Path(path), seconds)
 
     def jobs(self, most: int = 100) -> list[JobSummary]:
         """Your unfinished jobs, then your detached ones. An admin gets everyone's."""
@@ -68,6 +82,11 @@ class Inquiries:
         """Let its jobs end and move its arrays away, until `resume`. Only an admin may."""
         index = whole_number("device", device, 1 << 16)
         self.session.ask(lambda n: messages.Drain(n, index, is_drained), messages.Acknowledged)
+
+    def quarantine(self, device: int, reason: str) -> None:
+        """Stop trusting its card, and what it holds, until `resume`. Only an admin may."""
+        index, text = whole_number("device", device, 1 << 16), label(reason)
+        self.session.ask(lambda n: messages.Condemn(n, index, text), messages.Acknowledged)
 
     def resume(self, device: int) -> None:
         self.drain(device, False)

@@ -8,6 +8,7 @@ from concurrent.futures import CancelledError, Future
 from time import sleep
 from typing import TYPE_CHECKING, Any
 
+from gpusched.protocol.kernels import KernelInfo
 from gpusched_client.results import Result
 
 if TYPE_CHECKING:
@@ -38,12 +39,12 @@ class Job(Future[Result]):
     id = cause = 0
     repeats = 0  # that a plan has completed so far
 
-    def __init__(self, session: "Session", names: list[str]) -> None:
+    def __init__(self, session: "Session", info: KernelInfo | None) -> None:
         self._condition, self._state = _Guard(), "PENDING"  # and the rest of Future.__init__
         self._result = self._exception = None
         self._waiters: list[Any] = []
         self._done_callbacks: list[Any] = []
-        self._session, self.names = session, names
+        self._session, self.info = session, info
 
     def result(self, timeout: float | None = None) -> Result:
         if self._result is not None:

@@ -124,7 +124,7 @@ class Launch(Struct, frozen=True, eq=False):
         if self._is_recorded(parameters, uses, staged):
             return None  # type: ignore[return-value]
         self.session.submit(self.described, parameters, uses, staged, is_call=True)
-        return self.session.await_result(staged, binder.names)
+        return self.session.await_result(staged, binder.info)
 
     def submit(self, /, *arguments: Any, **keywords: Any) -> Job:
         """Queue a job. Ordinary arrays are taken as they are now, and never changed."""
@@ -137,7 +137,7 @@ class Launch(Struct, frozen=True, eq=False):
         binder, staged = self.kernel.binder, Staged([self])
         if self._is_recorded(parameters, uses, staged):
             return None  # type: ignore[return-value]
-        job = staged.job = Job(self.session, binder.names)
+        job = staged.job = Job(self.session, binder.info)
         self.session.submit(self.described, parameters, uses, staged)
         return job
 

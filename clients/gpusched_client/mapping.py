@@ -95,11 +95,11 @@ class _Map:
         return False
 
     def results(self, items: Iterable[Any], return_errors: bool) -> Generator[Any, None, None]:
-        session, names = self._session, self._launch.kernel.binder.names
+        session, info = self._session, self._launch.kernel.info
         window, tolerated = deque[Staged](), Error if return_errors else ()
         try:
             for staged in self._finished(items, window):
-                result = session.result_of(staged, names, write_back=False)
+                result = session.result_of(staged, info, write_back=False)
                 if staged.cause:
                     session.note_seen(staged.cause)
                 if isinstance(result, Exception) and not isinstance(result, tolerated):

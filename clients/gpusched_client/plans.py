@@ -111,7 +111,7 @@ class Plan:
         staged.resident = tuple(
             (0, a.number_in(pool), access) for a, access in self._accesses.items()
         )
-        job = staged.job = Job(session, [])
+        job = staged.job = Job(session, None)
         session.submit(self._described, b"", [], staged)
         session.outbox.flush()
         return job

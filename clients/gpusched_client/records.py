@@ -186,6 +186,9 @@ class StoredResult(Result):
     stdout = property(lambda self: self._stored.stdout)
     moved = property(lambda _: 0)
 
+    def _names(self) -> list[str]:
+        return self._stored.names
+
     @property
     def shards(self) -> list[Shard]:
         return [Shard(d, range(a, b), *times) for d, a, b, *times in self._stored.shards]
@@ -219,7 +222,7 @@ def write(record: Struct) -> bytes:
     return data
 
 
-def write_result(result: Result, names: list[str]) -> bytes:
+def write_result(result: Result) -> bytes:
     arrays: dict[str, _Array | list[_Array]] = {}
     for key in result.keys():  # noqa: SIM118
         value = result[key]
@@ -228,7 +231,9 @@ def write_result(result: Result, names: list[str]) -> bytes:
         (s.device, s.blocks.start, s.blocks.stop, s.upload, s.kernel, s.download)
         for s in result.shards
     ]
-    return write(_Outcome(names, arrays, result.timings, result.devices, shards, result.stdout))
+    return write(
+        _Outcome(result._names(), arrays, result.timings, result.devices, shards, result.stdout)
+    )
 
 
 def read_result(data: bytes) -> Result:
@@ -237,7 +242,7 @@ def read_result(data: bytes) -> Result:
         key: [each.array().copy() for each in held] if type(held) is list else held.array().copy()  # type: ignore[union-attr]
         for key, held in stored.arrays.items()
     }
-    return StoredResult(arrays, stored.names, cast(Any, None), 0.0, replace(stored, arrays={}))
+    return StoredResult(arrays, None, cast(Any, None), 0.0, b"", replace(stored, arrays={}))
 
 
 read_arguments = msgspec.msgpack.Decoder(Arguments).decode

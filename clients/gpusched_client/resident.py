@@ -80,7 +80,7 @@ class DeviceArray(Resident):
         self._refuse_in_plan()
         offset, shape, size = self._part(rows)
         staged = self._transfer(Use("rows", offset, WRITE, None, shape, self._dtype, size), READ)
-        return self._session.await_result(staged, [])["rows"]  # type: ignore[no-any-return]
+        return self._session.await_result(staged)["rows"]  # type: ignore[no-any-return]
 
     def set(self, values: ArrayLike, rows: Rows = None) -> None:
         """Replace its contents, or those rows, after the jobs submitted so far.
@@ -107,7 +107,7 @@ class DeviceArray(Resident):
         access = WRITE if size == self.nbytes else READ | WRITE
         staged = self._transfer(Use("rows", offset, READ, array, shape, self._dtype, size), access)
         if stretch_of(array, self._session.pool):  # it goes by reference
-            self._session.await_result(staged, [])
+            self._session.await_result(staged)
 
     def free(self) -> None:
         """Once the jobs submitted so far have ended."""

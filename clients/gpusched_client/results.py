@@ -1,11 +1,15 @@
 """What a finished job gives back."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
+from gpusched.protocol.kernels import KernelInfo
 from gpusched.protocol.messages import Finished
+
+if TYPE_CHECKING:
+    from gpusched_client.summary import Summary
 
 
 @dataclass(frozen=True)
@@ -43,12 +47,13 @@ class Result(Struct, eq=False):
     """`result["y"]` is the array behind a non-const pointer, by name or by position."""
 
     _arrays: dict[str, Any]
-    _names: list[str]
+    _info: KernelInfo | None
     _outcome: Outcome
     _submitted: float
+    _rows: bytes
 
     def __getitem__(self, key: str | int) -> Any:
-        name = key if isinstance(key, str) else self._names[key]
+        name = key if isinstance(key, str) else self._names()[key]
         if name not in self._arrays:
             outputs = ", ".join(self._arrays) or "none"
             raise KeyError(f"{name} is no output of this job. Its outputs are: {outputs}.")
@@ -101,4 +106,15 @@ class Result(Struct, eq=False):
         return self._outcome.finished.measured.stdout
 
     def __repr__(self) -> str:
-        return f"Result(outputs={self.keys()}, devices={self.devices}, {self.timings})"
+        return self._summary().as_text()
+
+    def _repr_html_(self) -> str:
+        return self._summary().as_html()
+
+    def _summary(self) -> "Summary":
+        from gpusched_client.summary import Summary  # few programs need its imports
+
+        return Summary(self, self._info, self._rows)
+
+    def _names(self) -> list[str]:
+        return self._info.names if self._info else []

@@ -9,8 +9,11 @@ from itertools import islice
 from time import monotonic
 from typing import Any
 
+from msgspec.structs import replace
+
 from gpusched.errors import Unavailable, rebuilt
 from gpusched.protocol import jobs, messages
+from gpusched.protocol.kernels import KernelInfo
 from gpusched_client.connection import Connection, JobNews
 from gpusched_client.interrupts import HeldInterrupts
 from gpusched_client.jobs import Job
@@ -108,14 +111,14 @@ class Session(Connection):
             self.announce()
             job.await_resolution()
 
-    def await_result(self, staged: Staged, names: list[str]) -> Result:
+    def await_result(self, staged: Staged, info: KernelInfo | None = None) -> Result:
         """For a job with no future. Its outputs land in the arrays that were passed."""
         try:
             self.wait(lambda: staged.outcome)
         except KeyboardInterrupt:
             self.abandon([staged.id], stops_running=True)
             raise
-        result = self.result_of(staged, names, write_back=True)
+        result = self.result_of(staged, info, write_back=True)
         if isinstance(result, Exception):
             self.note_seen(staged.cause)
             raise result
@@ -150,22 +153,26 @@ class Session(Connection):
         if numbers:
             self.outbox.post(messages.Cancel(next(self.numbers), numbers, stops_running))
 
-    def result_of(self, staged: Staged, names: list[str], write_back: bool) -> Result | Exception:
+    def result_of(
+        self, staged: Staged, info: KernelInfo | None, write_back: bool
+    ) -> Result | Exception:
         outcome = staged.outcome
         if type(outcome) is Outcome:
             arrays = collect(staged, self.pool, write_back)
-            return Result(arrays, names, outcome, staged.submitted)
+            return Result(arrays, info, outcome, staged.submitted, staged.rows)
         return outcome if isinstance(outcome, Exception) else Unavailable(self.ended)
 
     def _await_turn(self, stretch: Stretch, access: int) -> None:
         staged = Staged([stretch.owner])
         staged.more().stretches.append((stretch.owner.number, stretch.start, stretch.end, access))
         self.submit(jobs.Launch(jobs.TRANSFER), b"", [], staged)
-        self.await_result(staged, [])
+        self.await_result(staged)
 
     def on_job_news(self, news: JobNews | None) -> None:
         if isinstance(news, messages.Finished):
             numbers, now = iter(news.jobs), monotonic()
+            if not self.link.shares_memory:  # nor, then, a clock
+                news.measured = replace(news.measured, ended=now)
             for timed_together, seconds in news.measured.kernels:
                 self._settle(islice(numbers, timed_together), Outcome(news, seconds, now))
         elif isinstance(news, messages.Failed):
@@ -204,7 +211,7 @@ class Session(Connection):
                 if staged.cause:
                     job.cause = staged.cause
                 try:
-                    result = self.result_of(staged, job.names, write_back=False)
+                    result = self.result_of(staged, job.info, write_back=False)
                 except MemoryError as error:
                     result = error
                 job.fail(result) if isinstance(result, Exception) else job.set_result(result)

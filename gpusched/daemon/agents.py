@@ -1,9 +1,10 @@
-"""The processes that connect for users who are elsewhere: the gateway, and the keeper."""
+"""The processes that do what the scheduler must not wait for: networks and disks."""
 
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from gpusched.daemon import inquiries
 from gpusched.daemon.children import Child
 from gpusched.daemon.loop import log
 from gpusched.errors import Denied, Unavailable
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from gpusched.daemon.clients import Client
     from gpusched.daemon.server import Daemon
 
-GATEWAY, KEEPER = "gateway", "keeper"
+GATEWAY, KEEPER, EXPORTER = "gateway", "keeper", "exporter"
 _MAX_REQUESTS = 256  # that one client has with the keeper
 
 
@@ -35,6 +36,7 @@ class Agent(Child):
     def receive(self, message: messages.FromAgent) -> None:
         if isinstance(message, messages.Ready):
             self.send_early()
+            self._agents.send_tallies()
             self._agents.on_ready()
         elif client := self._daemon.clients.get(message.client):
             self.unanswered.get(client.id, {}).pop(message.request, None)
@@ -58,13 +60,14 @@ class Agent(Child):
 class Agents:
     def __init__(self, daemon: "Daemon") -> None:
         self.daemon, self.running = daemon, dict[str, Agent]()
-        self._keeps = daemon.is_service or daemon.config.state_dir is not None
 
     def start(self) -> None:
         """The keeper waits for its first job, so that attached jobs never touch the disk."""
         config = self.daemon.config
         if config.tcp_address:
             self._ensure(GATEWAY)
+        if config.metrics_address:
+            self._ensure(EXPORTER)
         if self._has_store():
             self._ensure(KEEPER)
         self.on_ready()
@@ -75,7 +78,7 @@ class Agents:
 
     def on_exit(self, agent: Agent, error: Unavailable) -> None:
         del self.running[agent.role]
-        if agent.role == GATEWAY and not self.daemon.is_announced:
+        if agent.role != KEEPER and not self.daemon.is_announced:
             raise error
         log.error("%s", error)
         self.on_ready()
@@ -87,8 +90,12 @@ class Agents:
         for agent in self.running.values():
             agent.send(messages.Configure(self.daemon.config.as_settings()))
 
+    def send_tallies(self) -> None:
+        if (exporter := self.running.get(EXPORTER)) and exporter.early is None:
+            exporter.send(messages.Tallied(inquiries.tallies_of(self.daemon)))
+
     def pass_to_keeper(self, client: "Client", message: messages.Keeping) -> None:
-        if not self._keeps:
+        if not self.daemon.keeps_state:
             refusal = "A private daemon keeps detached jobs only if it is given a state_dir."
             return client.refuse(message.request, Denied(refusal))
         if not (message.creates or KEEPER in self.running or self._has_store()):
@@ -111,7 +118,7 @@ class Agents:
             keeper.send(messages.Keeping(0, b"", False, client))
 
     def _has_store(self) -> bool:
-        return self._keeps and (self.daemon.config.state_folder / STORE_NAME).exists()
+        return self.daemon.keeps_state and (self.daemon.config.state_folder / STORE_NAME).exists()
 
     def _ensure(self, role: str) -> Agent:
         if role not in self.running:

@@ -96,7 +96,7 @@ class Client(Peer):
                 self._daemon.agents.pass_to_keeper(self, message)
             case _ if isinstance(message, messages.Inquiry):
                 try:
-                    self.send(inquiries.answer(self._daemon, self.user, message))
+                    inquiries.answer(self._daemon, self.user, message, self.send)
                 except Error as error:
                     self.refuse(message.request, error)
             case _:

@@ -1,10 +1,13 @@
 """All the devices' workers."""
 
 import os
+from collections import deque
 from collections.abc import Callable
 
 from gpusched.config import Config, has_cards
 from gpusched.daemon.loop import Loop, log
+from gpusched.daemon.sensing import Sensing
+from gpusched.daemon.verdicts import Verdicts
 from gpusched.daemon.workers import Context, Worker
 from gpusched.errors import Unavailable
 from gpusched.protocol import messages
@@ -13,9 +16,16 @@ from gpusched.scheduler import events
 
 class Fleet:
     def __init__(
-        self, loop: Loop, address: str, config: Config, tell: Callable[[events.Event], None]
+        self,
+        loop: Loop,
+        address: str,
+        config: Config,
+        tell: Callable[[events.Event], None],
+        verdicts: Verdicts,
     ) -> None:
         self.loop, self.address, self.config, self.tell = loop, address, config, tell
+        self.verdicts, self.sensing = verdicts, Sensing(self)
+        self.incidents = deque[tuple[float, int, str, str]](maxlen=100)  # when, where, kind, text
         self.contexts: dict[int, Context] = {}
         self._waiting: list[Callable[[], None]] | None = []
         # Only CUDA can count the cards, so the first card's context is asked.
@@ -52,6 +62,19 @@ class Fleet:
             waiting, self._waiting = self._waiting or [], None
             for callback in waiting:
                 callback()
+
+    def condemn(self, device: int, reason: str) -> None:
+        self.verdicts.pass_on(card := self.workers[device].card, reason)
+        for worker in self.workers:
+            if worker.card == card:
+                worker.obey_verdict()
+
+    def pardon(self, device: int) -> None:
+        self.verdicts.lift(card := self.workers[device].card)
+        for worker in self.workers:
+            if worker.card == card and worker.is_condemned:
+                worker.is_condemned = False
+                worker.test()
 
     def open_context(self, action: events.OpenContext) -> None:
         context = self.contexts[action.context] = self.workers[action.worker].take_context(

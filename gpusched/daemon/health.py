@@ -1,6 +1,7 @@
 """A device's record, which outlives its workers and decides when it is tested again."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
 _FIRST_WAIT, _LONGEST_WAIT = 1.0, 60.0
 _FAILED_TESTS = 3  # in a row, before jobs stop waiting for the device
@@ -13,6 +14,7 @@ class Health:
     is_drained: bool = False
     failed_tests: int = 0
     wait: float = 0.0
+    incidents: Counter[str] = field(default_factory=Counter)
 
     @property
     def is_given_up(self) -> bool:

@@ -1,5 +1,6 @@
-"""Answers `gpusched status`, `jobs`, `why`, `cancel` and `drain`, by the caller's rights."""
+"""Answers the commands that look at the daemon or steer it, by the caller's rights."""
 
+from collections.abc import Callable
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -9,11 +10,14 @@ from gpusched.daemon.loop import log
 from gpusched.errors import Denied, Unavailable
 from gpusched.protocol import messages
 from gpusched.protocol.devices import DeviceStatus
-from gpusched.protocol.reports import DeviceLoad, Status
+from gpusched.protocol.reports import Activity, DeviceLoad, Fault, Sensors, Stats, Status, Tallies
 from gpusched.scheduler import events, reports
 
 if TYPE_CHECKING:
     from gpusched.daemon.server import Daemon
+
+_SHOWN = 20  # jobs, and faults
+_BOUNDS = range(-18, 13, 2)  # powers of two: from 4 µs to an hour
 
 
 def statuses(daemon: "Daemon") -> list[DeviceStatus]:
@@ -37,27 +41,77 @@ def status_of(daemon: "Daemon") -> Status:
     return Status(loads, reports.user_loads(daemon.state), daemon.is_stopping)
 
 
-def answer(daemon: "Daemon", user: str, inquiry: messages.Inquiry) -> messages.Answer:
+def tallies_of(daemon: "Daemon") -> Tallies:
+    return Tallies(
+        status_of(daemon),
+        dict(daemon.state.outcomes),
+        {stage: (h.up_to(_BOUNDS), h.total) for stage, h in daemon.history.stages.items()},
+        [dict(worker.health.incidents) for worker in daemon.fleet.workers],
+        daemon.segments.pinned.total(),
+        daemon.state.host.used,
+    )
+
+
+def activity_of(daemon: "Daemon", visible: str | None, sensors: list[Sensors | None]) -> Activity:
+    state = daemon.state
+    state.now = now = monotonic()
+    faults = reports.faults(state, visible, _SHOWN) + [
+        Fault(now - when, f"Device {device}", kind, text)
+        for when, device, kind, text in daemon.fleet.incidents
+    ]
+    faults.sort(key=lambda fault: fault.ago)
+    jobs = reports.jobs(state, visible, _SHOWN)
+    return Activity(now, status_of(daemon), sensors, jobs, faults[:_SHOWN])
+
+
+def answer(
+    daemon: "Daemon",
+    user: str,
+    inquiry: messages.Inquiry,
+    send: Callable[[messages.Answer], object],
+) -> None:
     state, is_admin, request = daemon.state, daemon.admission.is_admin(user), inquiry.request
-    visible, state.now = None if is_admin else user, monotonic()
+    visible, state.now, history = None if is_admin else user, monotonic(), daemon.history
     match inquiry:
         case messages.AskStatus():
-            return messages.StatusIs(request, status_of(daemon))
+            send(messages.StatusIs(request, status_of(daemon)))
+        case messages.AskStats():
+            seconds = {name: each.seconds for name, each in sorted(state.users.items())}
+            send(messages.StatsAre(request, Stats(history.kernels(visible), seconds)))
+        case messages.AskActivity():
+            daemon.fleet.sensing.read(
+                lambda read: send(messages.ActivityIs(request, activity_of(daemon, visible, read)))
+            )
+        case messages.AskSpans():
+            send(messages.SpansAre(request, history.spans(visible, inquiry.after), history.latest))
         case messages.ListJobs():
-            return messages.JobsAre(request, reports.jobs(state, visible, inquiry.most))
+            send(messages.JobsAre(request, reports.jobs(state, visible, inquiry.most)))
         case messages.Explain():
-            return messages.Explained(request, reports.explain(state, visible, inquiry.job))
+            send(messages.Explained(request, reports.explain(state, visible, inquiry.job)))
         case messages.CancelNamed():
-            return messages.Acknowledged(request, _cancel(daemon, user, is_admin, inquiry))
+            send(messages.Acknowledged(request, _cancel(daemon, user, is_admin, inquiry)))
+        case _:
+            _steer(daemon, user, is_admin, inquiry)
+            send(messages.Acknowledged(request))
+
+
+def _steer(
+    daemon: "Daemon", user: str, is_admin: bool, order: messages.Drain | messages.Condemn
+) -> None:
+    fleet, device = daemon.fleet, order.device
     if not is_admin:
-        raise Denied("Only an admin may drain or resume a device. See admins in config.toml.")
-    if inquiry.device >= len(workers := daemon.fleet.workers):
-        raise Unavailable(f"There is no device {inquiry.device}. They are 0 to {len(workers) - 1}.")
-    log.info(
-        "%s %s device %d.", user, "drains" if inquiry.is_drained else "resumes", inquiry.device
-    )
-    workers[inquiry.device].drain(inquiry.is_drained)
-    return messages.Acknowledged(request)
+        raise Denied(
+            "Only an admin may drain, quarantine or resume a device. See admins in config.toml."
+        )
+    if device >= len(fleet.workers):
+        raise Unavailable(f"There is no device {device}. They are 0 to {len(fleet.workers) - 1}.")
+    if isinstance(order, messages.Condemn):
+        fleet.condemn(device, order.reason)
+        return
+    log.info("%s %s device %d.", user, "drains" if order.is_drained else "resumes", device)
+    fleet.workers[device].drain(order.is_drained)
+    if not order.is_drained:
+        fleet.pardon(device)
 
 
 def _cancel(daemon: "Daemon", user: str, is_admin: bool, order: messages.CancelNamed) -> int:

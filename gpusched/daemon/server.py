@@ -18,8 +18,10 @@ from gpusched.daemon.clients import Client
 from gpusched.daemon.compilers import Compilers
 from gpusched.daemon.door import Door
 from gpusched.daemon.fleet import Fleet
+from gpusched.daemon.history import History
 from gpusched.daemon.loop import Loop, log
 from gpusched.daemon.segments import Segments
+from gpusched.daemon.verdicts import Verdicts
 from gpusched.errors import ConfigError, Denied, Unavailable
 from gpusched.processes import stop, wake_on
 from gpusched.protocol import side
@@ -36,6 +38,8 @@ class Daemon:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         self.config, self.is_service, self._config_path = config, is_service, config_path
         self.address = config.address or _default_address()
+        self.keeps_state = is_service or config.state_dir is not None
+        self.history = History(has_metrics=config.metrics_address is not None)
         self.state = State(config.max_queued_jobs, Store(int(config.spill_memory)))
         self.clients: dict[int, Client] = {}
         self.client_numbers = count(1)
@@ -45,9 +49,10 @@ class Daemon:
         self.admission, self.agents = Admission(self), Agents(self)
         self.loop = Loop(max_unread=2 * config.max_queued_jobs + 10_000)
         self.segments = Segments(lambda: self.config, self.loop.peers)
+        verdicts = Verdicts(config.state_folder if self.keeps_state else None)
         self._door = Door(self)
         try:
-            self.fleet = Fleet(self.loop, self.address, config, self.tell)
+            self.fleet = Fleet(self.loop, self.address, config, self.tell, verdicts)
         except Unavailable:
             self._door.close()
             raise
@@ -89,6 +94,8 @@ class Daemon:
                 timeout = self.compilers.enforce_deadlines()
                 is_busy = any(worker.runs for worker in self.state.workers.values())
                 self.loop.turn(_TICK_SECONDS if self.state.holding else timeout, is_busy)
+                while self.state.timed:
+                    self.history.note(*self.state.timed.popleft())
                 if self.state.holding and monotonic() > self.state.now + _TICK_SECONDS:
                     self.tell(events.Tick())
         finally:
@@ -101,7 +108,7 @@ class Daemon:
             systemd.notify("READY=1", f"STATUS=Serving at {self.address}")
 
     def _on_devices_started(self) -> None:
-        if self.is_service and not self.state.workers:
+        if self.is_service and not any(w.health.has_been_ready for w in self.fleet.workers):
             problems = " ".join(worker.status.problem for worker in self.fleet.workers)
             raise Unavailable(f"The daemon has no working device. {problems}")
         self.agents.start()
@@ -109,6 +116,7 @@ class Daemon:
     def _keep_house(self) -> None:
         self.state.idle_seconds = self.config.idle_context_time
         self.tell(events.Tick())
+        self.agents.send_tallies()
         self.loop.call_later(_HOUSEKEEPING_SECONDS, self._keep_house)
 
     def _is_idle(self) -> bool:

@@ -1,6 +1,7 @@
 """The daemon's side of one device: its worker, its contexts, its warm spare and its quarantine."""
 
 from functools import partial
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -67,15 +68,22 @@ class Worker(Child):
         self.contexts: dict[bytes, Context] = {}
         self.spare: Context | None = None
         self.wants_spare = self._is_watched = self._awaits_retest = False
+        self.is_condemned: bool = earlier.is_condemned if earlier else False
         self._tester: Context | None = None  # whose start decides whether the device is ready
         self._stillborn, self._unanswered = 0, -_START_SECONDS
         self._ping()
+
+    @property
+    def card(self) -> str:
+        return self.status.uuid or f"device-{self.index}"
 
     def receive(self, message: messages.FromWorker) -> None:
         self._unanswered = 0
         match message:
             case messages.Ready():
-                self._test()
+                self.test()
+            case messages.Sensed(sensors):
+                self.fleet.sensing.on_sensed(self.index, sensors)
             case messages.CardFailed(reason):
                 self.quarantine(reason, is_memory_bad=True)
             case messages.ContextExited() if context := self.contexts.pop(message.token, None):
@@ -107,9 +115,14 @@ class Worker(Child):
             info.uuid,
             info.target,
             info.limits,
+            traits=info.traits,
         )
         self._tester = None
         self.health.on_ready()
+        if self.fleet.verdicts.against(self.card) is not None:
+            self.obey_verdict()
+            self.fleet.on_settled(info.visible_cards)
+            return
         if info.uuid and not self._is_watched:
             self._is_watched = self.send(messages.Watch(info.uuid))
         peers = info.peers if self.fleet.config.peer_copies else ()
@@ -141,6 +154,27 @@ class Worker(Child):
             self._await_retest(reason, is_memory_bad)
         self.fleet.tell(events.WorkerQuarantined(self.index, is_memory_bad))
 
+    def obey_verdict(self) -> None:
+        """The short test would pass, so only an admin brings it back."""
+        reason = self.fleet.verdicts.against(self.card)
+        problem = f"{self.device} is quarantined until `gpusched resume {self.index}`: {reason}"
+        self.status = replace(self.status, state="quarantined", problem=problem)
+        self.is_condemned, self._tester = True, None
+        log.error("Device %d, %s", self.index, problem)
+        self._note("quarantine", problem)
+        self._stop_spare()
+        self.fleet.tell(events.WorkerQuarantined(self.index, is_memory_bad=True))
+        self._dismiss_if_empty()
+
+    def _dismiss_if_empty(self) -> None:
+        """Only now, since until its contexts have gone their copies may still land."""
+        if self.is_condemned and all(context.id is None for context in self.contexts.values()):
+            self.fleet.tell(events.WorkerLost(self.index, returning=False))
+
+    def _note(self, kind: str, text: str) -> None:
+        self.health.incidents[kind] += 1
+        self.fleet.incidents.append((monotonic(), self.index, kind, text))
+
     def on_exit(self, how: str) -> None:
         for context in self.contexts.values():
             if context.pid:  # it is dying too, but until then its copies may still land
@@ -149,11 +183,16 @@ class Worker(Child):
         self.contexts.clear()
         if self.status.state == "ready":
             log.warning("The worker of device %d %s. Starting another.", self.index, how)
+            self._note("restart", f"Its worker {how}.")
             self.status = replace(self.status, state="starting")
             self._replace()
-        elif not self._awaits_retest:
+        elif not (self._awaits_retest or self.is_condemned):
             self._on_test_failed(f"its worker {how}.", counts=True)
-        self.fleet.tell(events.WorkerLost(self.index, returning=not self.health.is_given_up))
+        self.fleet.tell(
+            events.WorkerLost(
+                self.index, returning=not (self.health.is_given_up or self.is_condemned)
+            )
+        )
 
     def _memory_of(self, info: DeviceInfo) -> int:
         """What another program holds now may be free later, so jobs wait for that."""
@@ -189,13 +228,17 @@ class Worker(Child):
                 context.id, exit.cause, exit.reason, exit.progress, exit.overdue
             )
             self.fleet.tell(lost)
+            self.health.incidents["crash"] += exit.cause is not Cause.STOPPED or bool(exit.overdue)
+            self._dismiss_if_empty()
         is_wanted = context.id is not None or exit.cause is Cause.UNKNOWN
         if is_wanted and self.fleet.config.spare_context and self.status.state == "ready":
             self.start_spare()
 
-    def _test(self) -> None:
+    def test(self) -> None:
         """A context opens the device, finds out what it is, and runs a known-answer kernel."""
         self._awaits_retest = False
+        if self.is_condemned:
+            return None
         if self.process.returncode is not None:
             return self._replace()
         self._stop_spare()
@@ -217,14 +260,14 @@ class Worker(Child):
             self.fleet.on_settled(0)
 
     def _await_retest(self, reason: str, is_hardware: bool) -> None:
-        problem, seconds = (
-            f"{self.device} is quarantined: {reason}",
-            self.health.next_wait(is_hardware),
-        )
+        problem = f"{self.device} is quarantined: {reason}"
+        seconds = self.health.next_wait(is_hardware)
+        if self.status.state != "quarantined":
+            self._note("quarantine", problem)
         self.status = replace(self.status, state="quarantined", problem=problem)
         log.error("Device %d, %s It is tested again in %g s.", self.index, problem, seconds)
         self._awaits_retest = True
-        self.loop.call_later(seconds, self._test)
+        self.loop.call_later(seconds, self.test)
 
     def _replace(self) -> None:
         self.fleet.workers[self.index] = Worker(self.fleet, self.index, self.device, self)

@@ -22,6 +22,18 @@ class Limits(Struct, frozen=True):
     processors: int = 1
 
 
+class Traits(Struct, frozen=True):
+    """Of a card, for people."""
+
+    bus_id: str
+    clock: int  # hertz
+    memory_bandwidth: int  # bytes a second, in theory
+    cache: int  # bytes of L2
+    has_ecc: bool
+    has_watchdog: bool  # a display's, which ends long kernels
+    is_exclusive: bool  # to one process
+
+
 class DeviceInfo(Struct, frozen=True):
     name: str
     kind: Literal["cuda", "cpu"]
@@ -32,6 +44,7 @@ class DeviceInfo(Struct, frozen=True):
     limits: Limits
     peers: tuple[str, ...] = ()  # the UUIDs of the devices whose memory it can read, with its own
     visible_cards: int = 0  # how many the process that opened this one could see
+    traits: Traits | None = None
 
 
 class DeviceStatus(Struct, frozen=True):
@@ -39,13 +52,14 @@ class DeviceStatus(Struct, frozen=True):
 
     name: str
     kind: Literal["cuda", "cpu"]
-    state: Literal["starting", "ready", "draining", "drained", "quarantined", "failed"]
+    state: Literal["starting", "ready", "draining", "drained", "quarantined", "failed", "gone"]
     memory: int  # bytes that jobs may use
     pid: int  # of its worker
     uuid: str
     target: str
     limits: Limits
     problem: str = ""  # why it is not ready
+    traits: Traits | None = None
 
 
 def threads_by_registers(info: KernelInfo, limits: Limits) -> int:

@@ -135,3 +135,5 @@ class Measured(Struct, frozen=True, array_like=True):
     download: float
     kernels: list[tuple[int, float]]  # for consecutive jobs that were timed together: how many
     stdout: str = ""
+    began: tuple[float, float, float] = (0.0, 0.0, 0.0)  # each stage, on that clock; 0: it had none
+    stream: int = 0

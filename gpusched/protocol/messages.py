@@ -9,7 +9,16 @@ from gpusched.protocol.codec import Count
 from gpusched.protocol.devices import DeviceInfo, DeviceStatus
 from gpusched.protocol.jobs import MAX_GUARD_BYTES, OFFSET_BITS, Home, Job, Launch, Measured
 from gpusched.protocol.kernels import Binary, Inspection, KernelInfo, Source
-from gpusched.protocol.reports import Explanation, JobSummary, Status
+from gpusched.protocol.reports import (
+    Activity,
+    Explanation,
+    JobSummary,
+    Sensors,
+    Span,
+    Stats,
+    Status,
+    Tallies,
+)
 from gpusched.protocol.splits import SplitReport
 
 VERSION = 1
@@ -130,6 +139,43 @@ class Explain(Message):
 class Explained(Message):
     request: int
     explanation: Explanation | None
+
+
+class AskStats(Message):
+    request: int
+
+
+class StatsAre(Message):
+    request: int
+    stats: Stats
+
+
+class AskActivity(Message):
+    request: int
+
+
+class ActivityIs(Message):
+    request: int
+    activity: Activity
+
+
+class AskSpans(Message):
+    request: int
+    after: Count | None  # a span's number; None asks for the latest
+
+
+class SpansAre(Message):
+    request: int
+    spans: list[Span]
+    latest: int  # the highest number so far
+
+
+class Condemn(Message):
+    """The device has given a wrong bit."""
+
+    request: int
+    device: Count
+    reason: Annotated[str, Meta(max_length=1000)]
 
 
 class CancelNamed(Message):
@@ -268,9 +314,10 @@ class Progressed(Message):
 
 Release = ReleaseKernel | ReleaseFixed | ReleaseArray
 ForScheduler = Submit | Cancel | CreateArray | DefinePlan | FailureSeen | Release
-Inquiry = AskStatus | ListJobs | Explain | CancelNamed | Drain
+Question = AskStatus | AskStats | AskActivity | AskSpans | ListJobs | Explain
+Inquiry = Question | CancelNamed | Drain | Condemn
 FromClient = ForScheduler | Inquiry | Keeping | ListDevices | Resume | Compile | Inspect
-Report = StatusIs | JobsAre | Explained
+Report = StatusIs | StatsAre | ActivityIs | SpansAre | JobsAre | Explained
 Answer = Devices | Compiled | Inspected | Planned | Report | Keeping | Acknowledged | Refused
 ToClient = Finished | Failed | Progressed | Answer
 
@@ -290,6 +337,14 @@ class Watch(Message):
     """For errors of the card itself."""
 
     uuid: str
+
+
+class Sense(Message):
+    uuid: str
+
+
+class Sensed(Message):
+    sensors: Sensors | None
 
 
 class CardFailed(Message):
@@ -376,6 +431,10 @@ class Configure(Message):
     settings: dict[str, Any]
 
 
+class Tallied(Message):
+    tallies: Tallies
+
+
 class Build(Message):
     source: Source
     targets: list[str]
@@ -386,11 +445,11 @@ class Built(Message):
     errors: dict[str, str]
 
 
-FromWorker = Ready | Ping | ContextExited | CardFailed
-ToWorker = Ping | Watch | StartContext | StopContext | StopRun
+FromWorker = Ready | Ping | ContextExited | CardFailed | Sensed
+ToWorker = Ping | Watch | Sense | StartContext | StopContext | StopRun
 FromContext = Ready | Ran
 ToContext = Run | Move | Load | LoadPlan | ReleaseKernel | ReleaseFixed | Unshare
 FromCompiler = Ready | Built | Inspected | Refused
 ToCompiler = Build | Inspect
 FromAgent = Ready | Keeping | NotKept
-ToAgent = Configure | Keeping
+ToAgent = Configure | Keeping | Tallied

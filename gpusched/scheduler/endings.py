@@ -39,7 +39,9 @@ def _tell(state: State, client: Client, news: Finished | Failed) -> None:
     if isinstance(client, Crew):
         client.news.append(news)
         state.stirred[client] = None
-    elif client.present:
+        return
+    state.outcomes["done" if isinstance(news, Finished) else news.problem.kind] += len(news.jobs)
+    if client.present:
         state.actions.append(ToClient(client.id, news))
 
 

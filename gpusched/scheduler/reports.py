@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
-from gpusched.protocol.reports import Explanation, JobSummary, UserLoad
-from gpusched.scheduler import contexts, placement
+from gpusched.protocol.reports import Explanation, Fault, JobSummary, UserLoad
+from gpusched.scheduler import contexts, endings, placement
 from gpusched.scheduler.state import BLOCKED, RUNNING, Client, Run, State, Task, User
 from gpusched.units import size_text
 
@@ -78,6 +78,19 @@ def explain(state: State, user: str | None, job: str) -> Explanation | None:
             story = [*_story(state, task), (state.now - ended, "It failed.")]
             return Explanation(summary, f"{problem.kind}: {problem.message}", story)
     return None
+
+
+def faults(state: State, user: str | None, most: int) -> list[Fault]:
+    fates = (fate for fate in reversed(state.failed) if user in (None, fate.task.user.name))
+    return [
+        Fault(
+            state.now - ended,
+            f"{task.user.name}'s {endings.title(task)}, job {label(client, task)}",
+            problem.kind,
+            problem.message[:1000],
+        )
+        for client, task, problem, ended in islice(fates, most)
+    ]
 
 
 def _summary(state: State, client: Client, task: Task) -> JobSummary:

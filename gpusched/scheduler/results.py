@@ -14,6 +14,8 @@ from gpusched.scheduler.state import Context, Run, Slices, State
 def on_ran(state: State, context: Context, ran: Ran) -> None:
     if not ran.measured:
         context.doubted = next(state.ids)
+    elif work := context.runs.get(ran.run) or context.moves.get(ran.run):
+        state.timed.append((work, ran.measured))
     if move := context.moves.pop(ran.run, None):
         moves.on_ended(state, move, ran.problem)
     elif run := context.runs.pop(ran.run, None):

@@ -26,7 +26,7 @@ from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
-from gpusched.protocol.jobs import TRANSFER, WRITE, Home, Job, Launch
+from gpusched.protocol.jobs import TRANSFER, WRITE, Home, Job, Launch, Measured
 from gpusched.protocol.messages import Failed, Finished, Load, LoadPlan, Problem
 from gpusched.quotas import Quota
 from gpusched.ranges import Gaps, Range, Ranges
@@ -346,6 +346,9 @@ class State:
     clock: float = 0.0  # the time of the user who was served last
     stirred: dict[Crew, None] = field(default_factory=dict)  # those that have news
     failed: deque[Fate] = field(default_factory=lambda: deque(maxlen=1000))
+    outcomes: Counter[str] = field(default_factory=Counter)  # "done", or an error's name
+    # What has just been timed, for the daemon to take once it has sent the results.
+    timed: deque[tuple[Run | Move, Measured]] = field(default_factory=lambda: deque(maxlen=64))
     idle_seconds: float = 600.0  # before a context is closed
     holding: bool = False  # a job is held back, so time matters
     ids: Iterator[int] = field(default_factory=lambda: count(1 << 24))  # past the segments' ids

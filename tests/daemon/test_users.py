@@ -37,6 +37,21 @@ def attempt(action, *arguments):
     return program(start + code, *arguments).communicate()[0].splitlines()
 
 
+def test_a_user_watches_only_their_own_jobs_and_cannot_quarantine(device, tmp_path):
+    with shared(device) as service, gs.connect(service.address) as admin:
+        saxpy = saxpy_over(admin, 1)
+        assert saxpy.submit(1, None, floats(1), 1).exception()
+        saxpy(1, floats(1), floats(1), 1)
+        with gs.connect(**service.authorise("ann")) as ann:
+            spinner(ann)(1, gs.out(1))
+            assert [each.kernel for each in ann.stats().kernels] == ["spin"]
+            assert "saxpy" not in ann.trace(tmp_path / "trace.json").read_text()
+            assert (len(ann.activity().faults), len(admin.activity().faults)) == (0, 1)
+            with pytest.raises(gs.Denied):
+                ann.quarantine(0, "spite")
+        assert {each.kernel for each in admin.stats().kernels} == {"spin", "saxpy"}
+
+
 @needs_root
 def test_a_local_user_is_admitted_by_group_and_kept_to_their_own(device):
     with shared(device) as service, gs.connect(service.address) as admin:

@@ -24,12 +24,13 @@ class Worker:
         self._orders = orders
         self._socket = sockets.connect(orders["address"], orders["token"].encode())
         self._terminated = wake_on(signal.SIGTERM)
-        self._doorbell = os.eventfd(0, os.EFD_NONBLOCK)  # a run has a timeout, or the card an error
+        self._doorbell = os.eventfd(0, os.EFD_NONBLOCK)  # a run has a timeout, or the card news
         self._poller = zmq.Poller()
         for source in (self._terminated, self._socket, self._doorbell):
             self._poller.register(source, zmq.POLLIN)
         self._contexts: dict[bytes, ContextProcess] = {}
-        self._card_errors = SimpleQueue[str]()
+        self._card_news = SimpleQueue[messages.FromWorker]()  # from threads, since NVML may block
+        self._sensing: threading.Thread | None = None
         self._is_watching = False
 
     def serve(self) -> None:
@@ -77,6 +78,9 @@ class Worker:
                 self._send(message)
             case messages.Watch(uuid):
                 threading.Thread(target=self._listen_to_card, args=(uuid,), daemon=True).start()
+            case messages.Sense(uuid) if not (self._sensing and self._sensing.is_alive()):
+                self._sensing = threading.Thread(target=self._sense, args=(uuid,), daemon=True)
+                self._sensing.start()
             case messages.StartContext(token):
                 place = self._orders["address"], self._orders["device"]
                 context = self._contexts[token] = ContextProcess(message, *place, self._doorbell)
@@ -95,16 +99,24 @@ class Worker:
         limited = [context.enforce_limits() for context in self._contexts.values()]
         self._is_watching = has_rung or any(limited)
         self._poller.register(self._doorbell, 0 if self._is_watching else zmq.POLLIN)
-        while not self._card_errors.empty():
-            self._send(messages.CardFailed(self._card_errors.get()))
+        while not self._card_news.empty():
+            self._send(self._card_news.get())
 
     def _listen_to_card(self, uuid: str) -> None:
         from gpusched_worker.cuda.events import card_error, events
 
         for event in events(uuid):
             if reason := card_error(*event):
-                self._card_errors.put(reason)
-                os.eventfd_write(self._doorbell, 1)
+                self._post(messages.CardFailed(reason))
+
+    def _sense(self, uuid: str) -> None:
+        from gpusched_worker.cuda.sensors import read
+
+        self._post(messages.Sensed(read(uuid)))
+
+    def _post(self, news: messages.FromWorker) -> None:
+        self._card_news.put(news)
+        os.eventfd_write(self._doorbell, 1)
 
 
 def main() -> None:

@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import Iterable
-from time import monotonic
 
 from gpusched.protocol.jobs import ALL_LAUNCHED, WRITE, Arriving, Extras, Fixed, Measured
 from gpusched.protocol.messages import Run
@@ -23,6 +22,7 @@ class Execution(Work):
         self._run = run
         self._allocations: list[int] = []
         self._keeping_seconds, self._writes_in_place, self._downloads = 0.0, False, False
+        self._keeping_started: Event | None = None
         self._textures: list[int] = []
         self._tables: list[array[int]] = []  # alive until their copies are done
 
@@ -94,12 +94,14 @@ class Execution(Work):
         self.shared.board.note(self.id, len(jobs) + 1)
         self.overruns = guards.findings()
 
-        return Measured(
-            monotonic(),
+        has_uploaded = uploads or self._textures or self._keeping_started
+        first = (self._keeping_started or started) if has_uploaded else None
+        return self.measured(
+            ended,
+            (first, timed[0][1], download_started if downloads else None),
             (device.elapsed(started, uploaded) + self._keeping_seconds) / len(jobs),
             device.elapsed(download_started, ended) / len(jobs),
             [(count, device.elapsed(start, end) / count) for count, start, end in timed],
-            self.printed(),
         )
 
     def lay_out(self) -> Layout:
@@ -227,6 +229,7 @@ class Execution(Work):
             uploads, started = self._uploads(layout), self.lane.mark()
             yield from self._upload(uploads, [(layout.pointers[0], fixed.arriving)])
             yield from self.until(ended := self.lane.mark())
+            self._keeping_started = started
             self._keeping_seconds = self.device.elapsed(started, ended)
         except Exception:
             if self.shared.kept.pop(fixed.id).base:

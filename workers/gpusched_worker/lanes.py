@@ -12,17 +12,17 @@ Gates = dict[Hashable, tuple["Lane", Event]]  # who went through last, and when 
 
 
 class Lane:
-    def __init__(self, device: Device, gates: Gates) -> None:
-        self._device, self._gates = device, gates
+    def __init__(self, device: Device, gates: Gates, number: int) -> None:
+        self._device, self._gates, self.number = device, gates, number
         self.stream = device.new_stream()
-        self._events = [device.new_event() for _ in range(4)]
+        self.events = [device.new_event() for _ in range(4)]
         self._used = 0
 
     def mark(self) -> Event:
         """An event at this point of the stream."""
-        if self._used == len(self._events):
-            self._events.append(self._device.new_event())
-        event = self._events[self._used]
+        if self._used == len(self.events):
+            self.events.append(self._device.new_event())
+        event = self.events[self._used]
         self._used += 1
         self._device.record(event, self.stream)
         return event

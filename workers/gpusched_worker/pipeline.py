@@ -3,6 +3,7 @@
 import struct
 from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import count
 from time import monotonic
 
 from gpusched.errors import Crowded, Error, ProtocolError
@@ -24,7 +25,8 @@ class Pipeline:
     def __init__(self, shared: Resources, report: Callable[[messages.Ran], object]) -> None:
         self._shared, self._report = shared, report
         self._gates: Gates = {}
-        self._idle_lanes = [Lane(shared.device, self._gates)]
+        self._new_lanes = (Lane(shared.device, self._gates, number) for number in count())
+        self._idle_lanes = [next(self._new_lanes)]
         self._plans: dict[int, Plan] = {}
         self._active: dict[int, Iterator[None]] = {}  # by the run's id
         self._fixed_of: dict[int, int] = {}
@@ -67,7 +69,7 @@ class Pipeline:
         shared = self._shared
         while not shared.board.has_room:
             yield
-        lane = self._idle_lanes.pop() if self._idle_lanes else Lane(shared.device, self._gates)
+        lane = self._idle_lanes.pop() if self._idle_lanes else next(self._new_lanes)
         work, ran = self._work_for(run, lane), messages.Ran(run.run, None)
         started = monotonic()
         try:

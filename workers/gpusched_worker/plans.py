@@ -1,7 +1,5 @@
 """Plans: recorded launches, replayed as graphs."""
 
-from time import monotonic
-
 from gpusched.protocol.jobs import WRITE, Measured
 from gpusched.protocol.messages import LoadPlan, Run
 from gpusched_worker.device import Graph
@@ -72,7 +70,7 @@ class Replay(Work):
                 ]
             )
         seconds = self.device.elapsed(started, ended)
-        return Measured(monotonic(), 0.0, 0.0, [(1, seconds)], self.printed())
+        return self.measured(checked, (None, started, None), 0.0, 0.0, [(1, seconds)])
 
     def _graph(self, launcher: Launcher, repeats: int) -> Graph:
         plan = self._plan

@@ -12,8 +12,8 @@ from gpusched_worker.work import LARGE_COPY_BYTES, Resources, Steps, Work
 class _Copy(Work):
     def copy(
         self, target: int, source: int, size: int, gate: str, arriving: Arriving | None = None
-    ) -> Steps[float]:
-        """From address 0 it fills with zeros. Gives the seconds that it took."""
+    ) -> Steps[Measured]:
+        """From address 0 it fills with zeros."""
         lane, is_large = self.lane, size >= LARGE_COPY_BYTES
         if is_large:
             lane.queue_at(gate)
@@ -31,7 +31,10 @@ class _Copy(Work):
         if is_large:
             lane.hold(gate, ended)
         yield from self.until(ended)
-        return self.device.elapsed(started, ended)
+        seconds = self.device.elapsed(started, ended)
+        if gate == "download":
+            return self.measured(ended, (None, None, started), 0.0, seconds, [(1, 0.0)])
+        return self.measured(ended, (started, None, None), seconds, 0.0, [(1, 0.0)])
 
 
 class Transfer(_Copy):
@@ -40,26 +43,22 @@ class Transfer(_Copy):
         self._run = run
 
     def perform(self) -> Steps[Measured]:
-        run, upload, download = self._run, 0.0, 0.0
+        run = self._run
         (job,) = run.jobs
-        if job.arrays:
-            (home,), (offset, size, source, target, *_) = (
-                run.homes.values(),
-                ARRAY.unpack(job.arrays),
-            )
-            if not 0 <= offset - home.start <= home.size - size:
-                raise ProtocolError("A copy reaches past the end of its resident array.")
-            resident = (yield from self.addresses([home]))[0] + offset - home.start
-            host = self.mappings.address(source or target, size)
-            yield from self.follow(run.after)
-            if source:
-                arriving = job.extras.arriving[:1] if job.extras else []
-                upload = yield from self.copy(resident, host, size, "upload", *arriving)
-            else:
-                if not self.mappings.is_pinned(target):  # the copy blocks, so it must not wait
-                    yield from self.until(self.lane.mark())
-                download = yield from self.copy(host, resident, size, "download")
-        return Measured(monotonic(), upload, download, [(1, 0.0)])
+        if not job.arrays:
+            return Measured(monotonic(), 0.0, 0.0, [(1, 0.0)])
+        (home,), (offset, size, source, target, *_) = run.homes.values(), ARRAY.unpack(job.arrays)
+        if not 0 <= offset - home.start <= home.size - size:
+            raise ProtocolError("A copy reaches past the end of its resident array.")
+        resident = (yield from self.addresses([home]))[0] + offset - home.start
+        host = self.mappings.address(source or target, size)
+        yield from self.follow(run.after)
+        if source:
+            arriving = job.extras.arriving[:1] if job.extras else []
+            return (yield from self.copy(resident, host, size, "upload", *arriving))
+        if not self.mappings.is_pinned(target):  # the copy blocks, so it must not wait
+            yield from self.until(self.lane.mark())
+        return (yield from self.copy(host, resident, size, "download"))
 
 
 class Moving(_Copy):
@@ -70,5 +69,4 @@ class Moving(_Copy):
     def perform(self) -> Steps[Measured]:
         target, *source = yield from self.addresses([self._target, *filter(None, [self._source])])
         gate = "zero" if not source else "download" if self._target.on_host else "upload"
-        seconds = yield from self.copy(target, sum(source), self._target.size, gate)
-        return Measured(monotonic(), seconds, 0.0, [])
+        return (yield from self.copy(target, sum(source), self._target.size, gate))

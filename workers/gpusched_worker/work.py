@@ -10,6 +10,7 @@ from typing import TypeVar
 from gpusched.errors import Crowded, Unavailable
 from gpusched.protocol.jobs import ABANDONED, Home, Measured
 from gpusched.protocol.messages import Problem
+from gpusched_worker.clock import Clock
 from gpusched_worker.device import Device, Event
 from gpusched_worker.kernels import Kernels
 from gpusched_worker.lanes import Lane
@@ -44,6 +45,7 @@ class Resources:
     mappings: Mappings
     board: Board
     kernels: Kernels = field(init=False)
+    clock: Clock = field(init=False)
     prints: Prints = field(default_factory=Prints)
     kept: dict[int, Kept] = field(default_factory=dict)
     # For each run under way: the end of its work on resident arrays, once that is on its stream.
@@ -51,7 +53,7 @@ class Resources:
     failed: deque[int] = field(default_factory=lambda: deque(maxlen=1024))
 
     def __post_init__(self) -> None:
-        self.kernels = Kernels(self.device)
+        self.kernels, self.clock = Kernels(self.device), Clock(self.device)
 
 
 class Work:
@@ -83,6 +85,21 @@ class Work:
     def until(self, event: Event) -> Steps[None]:
         while not self.device.reached(event):
             yield
+
+    def measured(
+        self,
+        ended: Event,
+        starts: tuple[Event | None, Event | None, Event | None],
+        upload: float,
+        download: float,
+        kernels: list[tuple[int, float]],
+    ) -> Measured:
+        """`ended` has just been reached. `starts` has one for each of STAGES that it had."""
+        clock = self.shared.clock
+        end = clock.notice(ended, self.lane.events)
+        first, second, third = [0.0 if each is None else clock.time_of(each) for each in starts]
+        began = first, second, third
+        return Measured(end, upload, download, kernels, self.printed(), began, self.lane.number)
 
     def follow(self, runs: list[int]) -> Steps[None]:
         computed = self.shared.computed

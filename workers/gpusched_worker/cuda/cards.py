@@ -7,10 +7,19 @@ from cuda.bindings import driver
 from cuda.pathfinder import DynamicLibNotFoundError
 
 from gpusched.errors import Unavailable
-from gpusched.protocol.devices import DeviceInfo, Limits
+from gpusched.protocol.devices import DeviceInfo, Limits, Traits
 from gpusched_worker.cuda.calls import checked, describe
 
 _OLDEST_DRIVER = 13_000
+OLD_DRIVER_FIX = "Install driver 580 or later."
+_FIXES = {
+    34: "Take the toolkit's stubs folder out of LD_LIBRARY_PATH.",
+    100: "Check CUDA_VISIBLE_DEVICES, and that nvidia-smi lists a card.",
+    802: "Start nvidia-fabricmanager.",
+    803: "The driver has been updated since it was loaded. Reboot.",
+    804: "The driver has been updated since it was loaded. Reboot.",
+    999: "After a suspend, reload nvidia_uvm. Otherwise see dmesg.",
+}
 
 
 def _uuid(card: Any) -> str:
@@ -25,16 +34,24 @@ def _can_read(card: Any, other: Any) -> bool:
     return int(card) == int(other) or bool(checked(driver.cuDeviceCanAccessPeer(card, other)))
 
 
-def open_card(name: str) -> Any:
-    """By its CUDA index or its UUID. Its context becomes this thread's."""
+def start_driver() -> int:
+    """Gives the newest CUDA that it supports: 13020 for 13.2."""
     try:
         (result,) = driver.cuInit(0)
     except (DynamicLibNotFoundError, RuntimeError):
-        raise Unavailable("NVIDIA's driver (libcuda.so.1) is not installed.") from None
+        raise Unavailable(
+            "NVIDIA's driver (libcuda.so.1) is not installed. Install driver 580 or later, or in a "
+            "container, start it with --gpus all."
+        ) from None
     if result:
-        raise Unavailable(f"CUDA does not start: {describe(result)}")
-    if (version := checked(driver.cuDriverGetVersion())) < _OLDEST_DRIVER:
-        raise Unavailable(f"its driver is for CUDA {version // 1000}. Install driver 580 or later.")
+        raise Unavailable(f"CUDA does not start: {describe(result)} {_FIXES.get(int(result), '')}")
+    return int(checked(driver.cuDriverGetVersion()))
+
+
+def open_card(name: str) -> Any:
+    """By its CUDA index or its UUID. Its context becomes this thread's."""
+    if (version := start_driver()) < _OLDEST_DRIVER:
+        raise Unavailable(f"its driver is for CUDA {version // 1000}. {OLD_DRIVER_FIX}")
     cards = _visible_cards()
     for index, card in enumerate(cards):
         if name in (str(index), _uuid(card)):
@@ -71,4 +88,16 @@ def read_info(card: Any) -> DeviceInfo:
         limits=limits,
         peers=tuple(_uuid(other) for other in cards if _can_read(card, other)),
         visible_cards=len(cards),
+        traits=Traits(
+            f"{read('PCI_DOMAIN_ID'):04x}:{read('PCI_BUS_ID'):02x}:{read('PCI_DEVICE_ID'):02x}.0",
+            clock=1000 * read("CLOCK_RATE"),
+            memory_bandwidth=2000
+            * read("MEMORY_CLOCK_RATE")
+            * read("GLOBAL_MEMORY_BUS_WIDTH")
+            // 8,
+            cache=read("L2_CACHE_SIZE"),
+            has_ecc=bool(read("ECC_ENABLED")),
+            has_watchdog=bool(read("KERNEL_EXEC_TIMEOUT")),
+            is_exclusive=read("COMPUTE_MODE") != 0,
+        ),
     )

@@ -1,0 +1,1 @@
+"""The page of `gpusched dashboard`, and its server."""

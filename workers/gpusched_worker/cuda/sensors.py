@@ -1,0 +1,53 @@
+"""Reads a card's sensors through NVML."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from cuda.bindings import nvml
+from cuda.pathfinder import DynamicLibNotFoundError
+
+from gpusched.protocol.reports import Program, Sensors
+
+_UNKNOWN_BYTES = (1 << 64) - 1
+
+
+def _read(call: Callable[..., Any], *arguments: Any) -> Any:
+    """None where this card, this driver or this user lacks it."""
+    try:
+        return call(*arguments)
+    except (nvml.NvmlError, DynamicLibNotFoundError, RuntimeError):
+        return None
+
+
+def _programs(card: int) -> list[Program]:
+    found = {}
+    for listing in (
+        nvml.device_get_compute_running_processes_v3,
+        nvml.device_get_graphics_running_processes_v3,
+    ):
+        processes = _read(listing, card) or ()
+        for each in (processes[index] for index in range(len(processes))):
+            pid, size = int(each.pid), int(each.used_gpu_memory)
+            name = os.path.basename(_read(nvml.system_get_process_name, pid) or "")
+            found[pid] = Program(pid, name, None if size == _UNKNOWN_BYTES else size)
+    return list(found.values())
+
+
+def read(uuid: str) -> Sensors | None:
+    _read(nvml.init_v2)
+    if (card := _read(nvml.device_get_handle_by_uuid, uuid)) is None:
+        return None
+    use = _read(nvml.device_get_utilization_rates, card)
+    memory = _read(nvml.device_get_memory_info_v2, card)
+    power = _read(nvml.device_get_power_usage, card)
+    limit = _read(nvml.device_get_enforced_power_limit, card)
+    return Sensors(
+        use and use.gpu,
+        memory and memory.used,
+        memory and memory.total,
+        _read(nvml.device_get_temperature_v, card, nvml.TemperatureSensors.GPU),
+        power and power / 1000,
+        limit and limit / 1000,
+        _programs(card),
+    )

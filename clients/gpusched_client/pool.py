@@ -23,6 +23,8 @@ from gpusched_client.markers import Array
 
 _STEP_BYTES = 2 << 20
 _LARGEST_GROWTH = 256 << 20
+# Small blocks stay out of large segments, which they would keep alive and a new context would pin.
+_SMALL_BLOCK, _SMALL_SEGMENT = 256 << 10, 16 << 20
 IDLE_SECONDS = 20.0
 
 
@@ -82,6 +84,8 @@ class Pool:
         with self._lock:
             self._collect()
             for segment in self._segments:
+                if size <= _SMALL_BLOCK and segment.size > _SMALL_SEGMENT:
+                    continue
                 if (offset := segment.gaps.take(size)) is not None:
                     return Block(segment, offset, size, self._returned)
             segment = self._grow(size)
@@ -126,10 +130,8 @@ class Pool:
         ):
             self._segments = [segment for segment in self._segments if not segment.gaps.is_unused]
         total = sum(segment.size for segment in self._segments)
-        size = (
-            -(-max(needed, min(total, _LARGEST_GROWTH) // needed * needed) // _STEP_BYTES)
-            * _STEP_BYTES
-        )
+        growth = min(total, _SMALL_SEGMENT if needed <= _SMALL_BLOCK else _LARGEST_GROWTH)
+        size = -(-max(needed, growth // needed * needed) // _STEP_BYTES) * _STEP_BYTES
         try:
             if total + size > HOST_MEMORY:
                 raise OSError(0, f"the machine has {HOST_MEMORY:,}")

@@ -13,6 +13,7 @@ from gpusched_cli import tables
 from gpusched_client import Client
 from gpusched_client.tracing import spans_after
 
+_SHOWN_JOBS = 6
 _FILES = {
     "": ("index.html", "text/html"),
     "style.css": ("style.css", "text/css"),
@@ -34,7 +35,7 @@ def _snapshot(client: Client) -> dict[str, Any]:
     ]
     listed = {
         "users": tables.users(activity.status),
-        "jobs": tables.jobs(activity.jobs),
+        "jobs": tables.jobs(activity.jobs[:_SHOWN_JOBS]),
         "faults": tables.faults(activity.faults),
     }
     spans = spans_after(client.session, None).spans

@@ -10,6 +10,7 @@ from cuda.pathfinder import DynamicLibNotFoundError
 from gpusched.protocol.reports import Program, Sensors
 
 _UNKNOWN_BYTES = (1 << 64) - 1
+_THE_CHIP = 0  # NVML_TEMPERATURE_GPU, whose name differs between versions of the bindings
 
 
 def _read(call: Callable[..., Any], *arguments: Any) -> Any:
@@ -46,7 +47,7 @@ def read(uuid: str) -> Sensors | None:
         use and use.gpu,
         memory and memory.used,
         memory and memory.total,
-        _read(nvml.device_get_temperature_v, card, nvml.TemperatureSensors.GPU),
+        _read(nvml.device_get_temperature_v, card, _THE_CHIP),
         power and power / 1000,
         limit and limit / 1000,
         _programs(card),

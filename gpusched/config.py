@@ -5,6 +5,7 @@ import os
 import re
 import tomllib
 from glob import glob
+from importlib.util import find_spec
 from pathlib import Path
 from shutil import which
 from typing import Annotated, Any
@@ -12,6 +13,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
+from gpusched.cluster import RaySettings
 from gpusched.errors import ConfigError
 from gpusched.protocol.side import side_path
 from gpusched.quotas import Quota
@@ -29,6 +31,8 @@ _LEAST_SECONDS = {
     "compile_time": 0.1,
     "idle_context_time": 0.1,
     "keep_results": 1,
+    "idle_time": 1,
+    "wait_time": 1,
 }
 RELOADED = ("groups", "admins", "quota", "users", "keep_results", "stop_time", "idle_context_time")
 Positive = Annotated[int, Meta(gt=0, lt=1 << 30)]
@@ -60,6 +64,7 @@ class Config(Struct, frozen=True, forbid_unknown_fields=True):
     cache_size: Size = Size(1 << 30)
     compile_time: Duration = Duration(120)
     compile_memory: Size = Size(8 << 30)
+    ray: RaySettings = RaySettings()
     quota: Quota = Quota()
     users: dict[str, Quota] = {}
 
@@ -100,7 +105,10 @@ def make_config(settings: dict[str, Any]) -> Config:
         for name, own in users.items():
             _converted(own, Quota, f"users.{name}.")
         plain["users"] = {name: common | own for name, own in users.items()}
-    config: Config = _converted(plain, Config, "")
+    if isinstance(ray := plain.pop("ray", None) or {}, str | bool):
+        ray = {"address": "auto" if ray is True else ray}
+    _check_ray(_converted(ray, RaySettings, "ray."))
+    config: Config = _converted(plain | {"ray": ray}, Config, "")
     for device in config.devices or ():
         if not _DEVICE.fullmatch(device):
             raise ConfigError(
@@ -113,11 +121,26 @@ def make_config(settings: dict[str, Any]) -> Config:
     return config
 
 
-def _check_listener(key: str, value: str | None) -> None:
+def _check_ray(ray: RaySettings) -> None:
+    if ray.address is None:
+        if ray != RaySettings():
+            raise ConfigError('ray.address is missing. Write "auto", or the head\'s "host:port".')
+        return
+    if ray.address != "auto":
+        if ray.address.startswith("ray://"):
+            raise ConfigError('ray.address is for Ray Client. Run on a node, and write "auto".')
+        _check_listener("ray.address", ray.address, "head:6379")
+    if ray.min_devices > (ray.max_devices or ray.min_devices):
+        raise ConfigError("ray.min_devices is above ray.max_devices.")
+    if not find_spec("ray"):
+        raise ConfigError("Ray is not installed. On each node, run: pip install 'gpusched[ray]'")
+
+
+def _check_listener(key: str, value: str | None, example: str = "0.0.0.0:7411") -> None:
     if value is not None and not (
         (found := _LISTENER.fullmatch(value)) and 0 < int(found[2]) < 65536
     ):
-        raise ConfigError(f'{key} is {value!r}. Write an address and a port, like "0.0.0.0:7411".')
+        raise ConfigError(f'{key} is {value!r}. Write an address and a port, like "{example}".')
 
 
 def _converted(table: Any, kind: Any, prefix: str) -> Any:
@@ -142,9 +165,15 @@ def _converted(table: Any, kind: Any, prefix: str) -> Any:
     return converted
 
 
-def read_config(path: Path) -> Config:
+def read_config(path: Path | None, ray: dict[str, Any] | None = None) -> Config:
+    """`ray` comes from the command line, and goes before the file's."""
+    if path is None:
+        return make_config({"ray": ray})
     try:
-        return make_config(tomllib.loads(path.read_text("utf-8-sig")))
+        settings = tomllib.loads(path.read_text("utf-8-sig"))
+        if ray and isinstance(settings.setdefault("ray", {}), dict):
+            settings["ray"] |= ray
+        return make_config(settings)
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8 text. Save it with that encoding.") from None
     except OSError as error:

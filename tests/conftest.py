@@ -3,11 +3,14 @@ import os
 import pytest
 
 import gpusched as gs
+from benchmarks.nodes import Cluster
 from gpusched.config import has_cards
+from support import on_ray
 
 
 def pytest_addoption(parser):
     parser.addoption("--devices", help="those of the shared daemon, such as cuda:0,cuda:0")
+    parser.addoption("--ray", type=int, help="give the shared daemon this many far Ray nodes")
     parser.addoption("--rounds", type=int, default=1, help="how many times as long to fuzz")
 
 
@@ -38,6 +41,16 @@ def device():
 
 @pytest.fixture(scope="session")
 def client(request, device):
+    if nodes := request.config.getoption("ray"):
+        with Cluster() as cluster:
+            for _ in range(nodes):
+                cluster.add(cpus=1, gpus=int(device != "cpu"))
+            with (
+                on_ray(cluster, device[:4], min_devices=nodes) as service,
+                gs.connect(service.address) as client,
+            ):
+                yield client
+        return
     chosen = request.config.getoption("devices")
     with gs.local(chosen.split(",") if chosen else [device]) as client:
         yield client

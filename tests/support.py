@@ -14,6 +14,8 @@ from urllib.request import ProxyHandler, build_opener
 
 import numpy as np
 
+from benchmarks.nodes import descendants as descendants
+
 ROOT = Path(__file__).parent.parent
 INDEX = "size_t i = blockIdx.x * (size_t)blockDim.x + threadIdx.x;"
 SAXPY = f"""
@@ -76,10 +78,6 @@ def children(pid):
     return found
 
 
-def descendants(pid):
-    return [each for child in children(pid) for each in (child, *descendants(child))]
-
-
 def is_running(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
@@ -94,7 +92,9 @@ def parent_of(pid):
 def program(code, *arguments, **keywords):
     """A user's script, with gs, np and these helpers imported."""
     preamble = "import os, sys, numpy as np, gpusched as gs\nfrom support import *\n"
-    path = os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
+    path = os.pathsep.join(
+        [str(ROOT / "tests"), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
+    )
     return subprocess.Popen(
         [*keywords.pop("prefix", ()), sys.executable, "-u", "-c", preamble + code, *arguments],
         env=os.environ | {"PYTHONPATH": path} | keywords.pop("env", {}),
@@ -125,7 +125,7 @@ class Service:
         self._folder = tempfile.TemporaryDirectory(dir="/tmp")  # a socket's path must be short
         self.folder = Path(self._folder.name)
         self.folder.chmod(0o755)
-        self.environment, self.prefix = {}, []
+        self.environment, self.prefix, self.command_words = {}, [], ["serve"]
         self.address, self.config = f"ipc://{self.folder}/socket", self.folder / "config.toml"
         self.configure(**settings)
         self.notices = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
@@ -134,11 +134,12 @@ class Service:
 
     def configure(self, **settings):
         settings = {"state_dir": f"{self.folder}/state"} | settings
+        settings |= {f"ray.{key}": value for key, value in settings.pop("ray", {}).items()}
         lines = (f"{key} = {json.dumps(value)}" for key, value in settings.items())
         self.config.write_text("\n".join([f'address = "{self.address}"', *lines]))
 
     def __enter__(self):
-        words = [sys.executable, "-m", "gpusched_cli", "serve", "--config", self.config]
+        words = [sys.executable, "-m", "gpusched_cli", *self.command_words, "--config", self.config]
         self.process = subprocess.Popen(
             [*self.prefix, *words],
             env=os.environ | {"NOTIFY_SOCKET": f"{self.folder}/notify"} | self.environment,
@@ -191,3 +192,10 @@ def http_get(url):
             return response.status, response.read().decode()
     except HTTPError as error:
         return error.code, error.read().decode()
+
+
+def on_ray(cluster, kind="cpu", **ray):
+    """A service on the cluster's head."""
+    service = Service(ray={"kind": kind} | ray, frozen_time=4)
+    service.prefix, service.command_words = cluster.prefix(), ["ray", "--address", cluster.address]
+    return service

@@ -38,6 +38,21 @@ class Agent:
         del self._handlers[source]
         self._poller.unregister(source)
 
+    def guard_with(self, is_known: Callable[[str], bool]) -> None:
+        """Let in only those CURVE keys, by ZeroMQ's authentication protocol, RFC 27."""
+        authenticator = sockets.open_socket(zmq.REP)
+        authenticator.bind("inproc://zeromq.zap.01")
+
+        def answer() -> None:
+            version, request, _, address, _, mechanism, *given = authenticator.recv_multipart()
+            key = given[0].hex() if mechanism == b"CURVE" else ""
+            if not (is_admitted := is_known(key)):
+                log.warning("An unknown key from %s was refused.", address.decode())
+            status = b"200" if is_admitted else b"400"
+            authenticator.send_multipart([version, request, status, b"", key.encode(), b""])
+
+        self.watch(authenticator, answer)
+
     def tell_daemon(self, message: messages.FromAgent) -> None:
         self._daemon.send(encode(message))
 

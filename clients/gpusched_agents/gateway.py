@@ -6,9 +6,7 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-import zmq
-
-from gpusched.errors import Error, OutOfMemory, Unavailable
+from gpusched.errors import Error, OutOfMemory
 from gpusched.protocol import keys, remote, sockets
 from gpusched.protocol.memory import create_segment
 from gpusched.protocol.remote import HEADER, PULSE_SECONDS, Kind, Stream
@@ -29,9 +27,7 @@ class Gateway(Agent):
         self._relays: dict[bytes, Relay] = {}
         self._router: sockets.Socket | None = None
         self._allocator, self._next_pulse = ThreadPoolExecutor(2), 0.0
-        self._authenticator = sockets.open_socket(zmq.REP)
-        self._authenticator.bind("inproc://zeromq.zap.01")
-        self.watch(self._authenticator, self._authenticate)
+        self.guard_with(self._is_known)
         self._review_keys()
         if not self._router:
             log.warning("The TCP port stays closed until a key is authorised: gpusched keys --help")
@@ -60,32 +56,15 @@ class Gateway(Agent):
             self._router = None
 
     def _open_port(self) -> None:
-        router = remote.open_tcp(zmq.ROUTER, keys.read_secret(self._keyring.secret_path))
-        router.curve_server, router.zap_domain, router.router_handover = True, b"gpusched", True
-        router.router_mandatory, router.rcvhwm = True, 64
-        router.ipv6 = "[" in str(self.config.tcp_address)
-        try:
-            router.bind(f"tcp://{self.config.tcp_address}")
-        except zmq.ZMQError as error:
-            raise Unavailable(
-                f"The daemon cannot listen at {self.config.tcp_address}: {error}."
-            ) from None
-        self._router = router
+        address, secret = str(self.config.tcp_address), keys.read_secret(self._keyring.secret_path)
+        self._router = router = remote.listen(address, secret)
         self.watch(router, partial(self._receive, router))
-        log.info("Serving remote clients at %s", self.config.tcp_address)
+        log.info("Serving remote clients at %s", address)
 
-    def _authenticate(self) -> None:
-        """ZeroMQ's authentication protocol, RFC 27."""
-        version, request, _, address, _, mechanism, *credentials = (
-            self._authenticator.recv_multipart()
-        )
-        key = credentials[0].hex() if mechanism == b"CURVE" else ""
+    def _is_known(self, key: str) -> bool:
         if key not in self._users:
             self._users = self._keyring.users()
-        if not (is_known := key in self._users):
-            log.warning("An unknown key from %s was refused.", address.decode())
-        status = b"200" if is_known else b"400"
-        self._authenticator.send_multipart([version, request, status, b"", key.encode(), b""])
+        return key in self._users
 
     def _receive(self, router: sockets.Socket) -> None:
         for _ in range(_PACKETS_A_TURN):

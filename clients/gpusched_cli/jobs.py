@@ -27,7 +27,9 @@ def status(address: Address = None, json: Json = False) -> None:
         say_table(*tables.devices(found))
         say("")
         say_table(*tables.users(found))
-    if found.is_stopping or any(load.status.state != "ready" for load in found.devices):
+    if found.is_stopping or any(
+        load.status.state not in ("ready", "gone") for load in found.devices
+    ):
         sys.exit(NO)
 
 

@@ -1,12 +1,13 @@
 """The commands."""
 
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from gpusched.config import Config, read_config
+from gpusched.config import read_config
 from gpusched_cli import checking, jobs, keys, watching
 from gpusched_cli.terminal import errors_as_messages, say, say_json
 
@@ -22,6 +23,7 @@ app.add_typer(watching.commands)
 app.add_typer(checking.commands)
 app.add_typer(keys.commands, name="keys")
 File = Annotated[Path, Argument(help="A .cu, .cuh, .ptx, .cubin or .fatbin file.")]
+ConfigFile = Annotated[Path | None, Option(help="A config.toml.")]
 Defines = Annotated[list[str] | None, Option("-D", help="A macro: NAME or NAME=VALUE.")]
 Includes = Annotated[list[Path] | None, Option("-I", help="A folder of headers.")]
 Flags = Annotated[
@@ -33,15 +35,33 @@ def _options(defines: list[str] | None, flags: list[str] | None) -> list[str]:
     return [*(f"-D{define}" for define in defines or ()), *(flags or ())]
 
 
-@app.command()
-def serve(config: Annotated[Path | None, Option(help="A config.toml.")] = None) -> None:
-    """Run the daemon until it is interrupted."""
+def _serve(path: Path | None, **ray: object) -> None:
     from gpusched.daemon.server import Daemon
     from gpusched.daemon.systemd import set_up_logging
 
     set_up_logging(logging.INFO)
     with errors_as_messages():
-        Daemon(read_config(config) if config else Config(), True, config).serve()
+        Daemon(partial(read_config, path, ray), is_service=True).serve()
+
+
+@app.command()
+def serve(config: ConfigFile = None) -> None:
+    """Run the daemon until it is interrupted."""
+    _serve(config)
+
+
+@app.command()
+def ray(
+    address: Annotated[str, Option(help="The Ray head's host:port, or auto.")] = "auto",
+    max_devices: Annotated[
+        int | None, Option(help="Ask the autoscaler for up to this many.")
+    ] = None,
+    config: ConfigFile = None,
+) -> None:
+    """Run the daemon with a Ray cluster's GPUs, on one of its nodes."""
+    _serve(
+        config, address=address, **{"max_devices": max_devices} if max_devices is not None else {}
+    )
 
 
 @app.command()

@@ -19,7 +19,8 @@ def devices(status: Status) -> Table:
     rows: list[list[object]] = []
     for index, load in enumerate(status.devices):
         device, memory = load.status, share(load.used, load.status.memory)
-        rows.append([index, device.name, device.state, memory, load.running, device.problem])
+        name = f"{device.name} on {device.node}" if device.node else device.name
+        rows.append([index, name, device.state, memory, load.running, device.problem])
     return Table("DEVICE NAME STATE MEMORY RUNNING PROBLEM", rows)
 
 

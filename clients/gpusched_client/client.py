@@ -32,10 +32,13 @@ class Client(Inquiries):
     def __init__(self, session: Session, address: str) -> None:
         self.session, self.address = session, address
         weakref.finalize(self, session.leave)
-        self.known_devices = session.first_devices().devices
-        session.least_jobs = 2 * len(self.known_devices) + 1
+        session.await_devices()
         self.helpers: dict[str, int] = {}  # the kernels that join shards' results, by name
         self._kernels = weakref.WeakValueDictionary[bytes, Kernel]()
+
+    @property
+    def known_devices(self) -> list[DeviceStatus]:
+        return self.session.devices
 
     def __enter__(self) -> Self:
         return self
@@ -68,7 +71,8 @@ class Client(Inquiries):
 
     def kernel_of(self, read: Source) -> Kernel:
         self.session.check_open()
-        if not (kernel := self._kernels.get(key := encode(read))):
+        targets = sorted({device.target for device in self.known_devices})
+        if not (kernel := self._kernels.get(key := encode((read, targets)))):
             kernel = self._kernels[key] = Kernel(self, read)
         return kernel
 

@@ -13,6 +13,7 @@ from gpusched.errors import Error, Unavailable, rebuilt
 from gpusched.processes import after_fork
 from gpusched.protocol import messages, sockets
 from gpusched.protocol.codec import encode
+from gpusched.protocol.devices import DeviceStatus
 from gpusched_client.inbox import Inbox
 from gpusched_client.interrupts import HeldInterrupts
 from gpusched_client.link import Link
@@ -43,6 +44,7 @@ class Connection:
         self._greeting = messages.ListDevices(next(self.numbers))
         self._requests: dict[int, messages.FromClient] = {self._greeting.request: self._greeting}
         self._answers: dict[int, messages.Answer] = {}
+        self.devices: list[DeviceStatus] = []  # as last heard of
         sender, receiver = self._open_sockets(self._greeting)
         self.outbox = Outbox(sender, self.pool.trim)
         self.inbox = Inbox(self._handle, self._try_again, self.announce, self._needs_attention)
@@ -86,8 +88,8 @@ class Connection:
         self.outbox.flush()
         self.inbox.wait(is_done, timeout)
 
-    def first_devices(self) -> messages.Devices:
-        return self._await_answer(self._greeting.request, messages.Devices)
+    def await_devices(self) -> None:
+        self._await_answer(self._greeting.request, messages.Devices)
 
     def ask(self, request: Callable[[int], messages.FromClient], expected: type[Answer]) -> Answer:
         self.check_open()
@@ -147,8 +149,10 @@ class Connection:
 
     def _handle(self, message: messages.ToClient | None) -> None:
         if isinstance(message, JobNews):
-            self.on_job_news(message)
-        elif message is None:
+            return self.on_job_news(message)
+        if isinstance(message, messages.Devices):
+            self.devices = message.devices
+        if message is None:
             self._end("The client is closed." if self.is_leaving else "The daemon has stopped.")
         elif request := self._requests.pop(message.request, None):
             is_granted = not isinstance(message, messages.Refused)
@@ -161,6 +165,7 @@ class Connection:
         elif isinstance(message, messages.Refused) and not message.request:
             self.ended = f"The daemon refused a message. {message.problem.message}"
             self.link.hang_up()
+        return None
 
     def _try_again(self) -> bool:
         """The daemon has hung up. Says whether the connection goes on, or may yet."""

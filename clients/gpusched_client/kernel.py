@@ -80,15 +80,20 @@ class Kernel:
         device = self.client.known_devices[index]
         if info := self._compiled.infos.get(device.target):
             return geometry.why_not(info, device, grid, block, shared)
-        return self._compiled.errors.get(device.target) or device.problem
+        late = f"{self.name} was compiled before {device.name} joined. Call client.kernel again."
+        return self._compiled.errors.get(device.target) or device.problem or late
 
     def _describe(self, grid: Dim3, block: Dim3, shared_bytes: Any) -> jobs.Launch:
         shared = geometry.as_dim3([shared_bytes], "dynamic shared memory", 0)[0]
         if described := self._described.get((grid, block, shared)):
             return described
-        reasons = [
-            self.why_not(i, grid, block, shared) for i in range(len(self.client.known_devices))
-        ]
+        devices = self.client.known_devices
+        reasons = [self.why_not(index, grid, block, shared) for index in range(len(devices))]
+        # The scheduler knows whose targets it lacks, and a list would shut out devices that join.
+        is_for_all = not any(
+            reason and device.target in self._compiled.infos
+            for reason, device in zip(reasons, devices, strict=True)
+        )
         able = tuple(index for index, reason in enumerate(reasons) if reason is None)
         if not able:
             raise LaunchError("\n".join(dict.fromkeys(filter(None, reasons))))
@@ -99,7 +104,7 @@ class Kernel:
             grid,
             block,
             shared,
-            devices=able if len(able) < len(reasons) else None,
+            devices=None if is_for_all else able,
             cooperative=self.info.cooperative,
         )
         return described

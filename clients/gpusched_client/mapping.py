@@ -129,8 +129,7 @@ class _Map:
     def _finished(self, items: Iterable[Any], window: deque[Staged]) -> Iterator[Staged]:
         session, launch = self._session, self._launch
         complete, start, left = launch.kernel.binder.complete, self._start, self._left
-        devices = len(launch.kernel.client.known_devices)
-        most_jobs, most_bytes, held = devices * _JOBS_A_DEVICE, devices * _BYTES_A_DEVICE, 0
+        held = 0
         failure, staged, ahead = None, Staged([]), list[tuple[Any, Staged, Packed]]()
         known = items if isinstance(items, list | tuple) else ()  # a generator may reuse its arrays
 
@@ -157,8 +156,8 @@ class _Map:
                     staged.outcome, has_left = error, True
                 window.append(staged)
                 held += staged.size
-                if len(window) >= most_jobs or (
-                    held > most_bytes and len(window) >= session.least_jobs
+                if len(window) >= (devices := len(session.devices)) * _JOBS_A_DEVICE or (
+                    held > devices * _BYTES_A_DEVICE and len(window) >= session.least_jobs
                 ):
                     session.wait(first_has_ended)
                 elif has_left:

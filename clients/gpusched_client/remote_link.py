@@ -88,11 +88,8 @@ class _Pump:
         for index, end in enumerate(self._ends):
             end.sndhwm = end.rcvhwm = 0
             end.bind(f"{self.name}-{index}")
-        self._tcp = tcp = remote.open_tcp(zmq.DEALER, link.secret)
-        tcp.curve_publickey = bytes.fromhex(keys.public_of(link.secret))
-        tcp.curve_serverkey, tcp.routing_id = (
-            bytes.fromhex(link.server),
-            secrets.token_hex(16).encode(),
+        self._tcp = tcp = remote.open_dealer(
+            link.secret, link.server, secrets.token_hex(16).encode()
         )
         self._monitor = tcp.get_monitor_socket(_REFUSALS, f"{self.name}-monitor")
         self.stream = Stream(partial(remote.send_frames, tcp))

@@ -33,9 +33,13 @@ class Session(Connection):
         self._resolved: deque[Staged] = deque()  # whose futures have yet to hear of it
         super().__init__(link, on_end)
         self._max_jobs, self._max_bytes = self.welcome.max_jobs, self.welcome.max_bytes
-        self.least_jobs = 2  # that may be under way whatever their size
         self.recording = ContextVar[Any]("plan")  # the plan that takes this thread's calls
         self.stager = Stager(self.pool, self._await_turn)
+
+    @property
+    def least_jobs(self) -> int:
+        """That may be under way whatever their size."""
+        return 2 * len(self.devices) + 1
 
     def submit(
         self,

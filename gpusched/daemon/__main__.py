@@ -17,7 +17,7 @@ def main() -> None:
     # A death signal would follow the thread that started us, where this follows the program.
     program = os.pidfd_open(orders["parent"])
     if os.getppid() == orders["parent"]:
-        daemon = Daemon(make_config(orders["settings"]), is_service=False)
+        daemon = Daemon(lambda: make_config(orders["settings"]), is_service=False)
         daemon.loop.watch(program, daemon.stop)
         daemon.serve()
 

@@ -54,10 +54,10 @@ class Admission:
         daemon = self._daemon
         if daemon.address.startswith("ipc://@"):
             return "its address has no file permissions"
+        has_cpu_device = any(worker.device == "cpu" for worker in daemon.fleet.workers)
         if (
-            any(w.device == "cpu" for w in daemon.fleet.workers)
-            and not daemon.config.share_cpu_device
-        ):
+            has_cpu_device or daemon.cluster.may_have_cpu_device
+        ) and not daemon.config.share_cpu_device:
             return "its CPU device runs native code as that user"
         if not can_confine():
             return "this Linux has no Landlock to keep the compiler from reading that user's files"

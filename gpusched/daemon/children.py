@@ -3,22 +3,21 @@
 import contextlib
 import os
 import signal
+from collections.abc import Callable
 from typing import Any
 
-from gpusched.daemon.loop import Loop, Peer
+from gpusched.daemon.loop import Peer
 from gpusched.processes import describe_exit, spawn
 
 
-class Child(Peer):
-    def __init__(self, loop: Loop, module: str, address: str, **orders: Any) -> None:
-        super().__init__(loop)
-        orders |= {"address": address, "token": self.token.decode()}
-        self.process = spawn(module, orders)
+class Child:
+    def __init__(
+        self, peer: Peer, on_exit: Callable[[str], None], module: str, address: str, **orders: Any
+    ) -> None:
+        self._peer, self._on_exit = peer, on_exit
+        self.process = spawn(module, orders | {"address": address, "token": peer.token.decode()})
         self._descriptor = os.pidfd_open(self.process.pid)
-        loop.watch(self._descriptor, self._reap)
-
-    def on_exit(self, how: str) -> None:
-        raise NotImplementedError
+        peer.loop.watch(self._descriptor, self._reap)
 
     def kill(self) -> None:
         """With its process group, which holds a compiler's g++."""
@@ -28,7 +27,7 @@ class Child(Peer):
 
     def _reap(self) -> None:
         self.kill()
-        self.loop.unwatch(self._descriptor)
+        self._peer.loop.unwatch(self._descriptor)
         os.close(self._descriptor)
-        self.forget()
-        self.on_exit(describe_exit(self.process.wait()))
+        self._peer.forget()
+        self._on_exit(describe_exit(self.process.wait()))

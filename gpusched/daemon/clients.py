@@ -87,7 +87,7 @@ class Client(Peer):
             case messages.Resume():
                 self.refuse(0, ProtocolError("Resume is not expected here."))
             case messages.ListDevices():
-                self._daemon.fleet.when_started(partial(self._list_devices, message.request))
+                self._daemon.fleet.when_started(partial(self.list_devices, message.request))
             case messages.Compile() | messages.Inspect():
                 self._compile(message)
             case messages.Submit() if self._daemon.is_stopping:
@@ -115,12 +115,15 @@ class Client(Peer):
     def refuse(self, request: int, error: Error) -> None:
         self.send(messages.Refused(request, messages.Problem.of(error)))
 
-    def _list_devices(self, request: int) -> None:
+    def list_devices(self, request: int) -> None:
+        if failure := self._daemon.fleet.failure:
+            return self.refuse(request, failure)
         quota = self._daemon.config.quota_of(self.user).device_memory or 1 << 60
         devices = [
             replace(d, memory=min(d.memory, int(quota))) for d in inquiries.statuses(self._daemon)
         ]
         self.send(messages.Devices(request, devices))
+        return None
 
     def _compile(self, message: messages.Compile | messages.Inspect) -> None:
         targets = sorted(self._daemon.state.targets)

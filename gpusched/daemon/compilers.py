@@ -24,13 +24,15 @@ class Request:
     on_outcome: Callable[[Outcome], None]
 
 
-class Compiler(Child):
+class Compiler(Peer):
     decoder = Decoder[messages.FromCompiler](messages.FromCompiler)
 
     def __init__(self, pool: "Compilers") -> None:
         config = pool.config
-        super().__init__(
-            pool.loop,
+        super().__init__(pool.loop)
+        self.child = Child(
+            self,
+            self.on_exit,
             "gpusched_worker.compiler",
             pool.address,
             cache_folder=str(config.cache_folder),
@@ -86,7 +88,7 @@ class Compilers:
         self.waiting = deque(request for request in self.waiting if request.asker is not asker)
         for process in self.processes:
             if process.request and process.request.asker is asker:
-                process.kill()
+                process.child.kill()
 
     def hand_out(self) -> None:
         for process in self.processes:
@@ -103,7 +105,7 @@ class Compilers:
         soonest = None
         for process in self.processes:
             if process.request and (left := process.deadline - monotonic()) <= 0:
-                process.kill()
+                process.child.kill()
             elif process.request:
                 soonest = min(left, soonest or left)
         return soonest

@@ -11,15 +11,14 @@ from typing import TYPE_CHECKING
 from gpusched.daemon.agents import Agent
 from gpusched.daemon.clients import Client
 from gpusched.daemon.loop import log
+from gpusched.daemon.side_connection import SideConnection
 from gpusched.daemon.workers import Context
-from gpusched.errors import Denied, Error, ProtocolError, Unavailable
+from gpusched.errors import Denied, ProtocolError, Unavailable
 from gpusched.protocol import messages, side
-from gpusched.protocol.codec import Decoder
 
 if TYPE_CHECKING:
     from gpusched.daemon.server import Daemon
 
-_requests = Decoder[messages.SideRequest](messages.SideRequest)
 _OWNER_AND_GROUP = 0o117  # as a umask
 _MAX_CLIENTS = 1000
 
@@ -74,46 +73,13 @@ class Door:
             log.warning("A connection could not be accepted: %s", error)
 
 
-class Connection:
+class Connection(SideConnection):
     def __init__(self, daemon: "Daemon", connection: socket.socket) -> None:
-        self._daemon, self._socket = daemon, connection
+        super().__init__(daemon.loop, connection)
+        self._daemon = daemon
         self._peer: Client | Context | None = None
-        connection.setblocking(False)
-        daemon.loop.watch(connection.fileno(), self._read)
 
-    def disconnect(self) -> None:
-        """The loop then sees the socket end, as it does when the peer leaves."""
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
-
-    def _read(self) -> None:
-        try:
-            data, descriptors = side.receive(self._socket)
-        except OSError:
-            data, descriptors = b"", []
-        try:
-            if data:
-                self._serve(_requests.decode(data), descriptors)
-            else:
-                self._close()
-        except Error as error:
-            self._send(messages.Refused(0, messages.Problem.of(error)))
-        except OSError as error:
-            refusal = Unavailable(f"The daemon has run out of a resource: {error.strerror}.")
-            self._send(messages.Refused(0, messages.Problem.of(refusal)))
-        finally:
-            for descriptor in descriptors:
-                os.close(descriptor)
-
-    def _send(self, answer: messages.SideAnswer, *descriptors: int) -> None:
-        try:
-            side.send(self._socket, answer, *descriptors)
-        except OSError:
-            self.disconnect()
-
-    def _close(self) -> None:
-        self._daemon.loop.unwatch(self._socket.fileno())
-        self._socket.close()
+    def _on_closed(self) -> None:
         if isinstance(self._peer, Client):
             self._peer.leave()
 
@@ -134,13 +100,8 @@ class Connection:
                 if segment in client.segments:
                     client.segments.remove(segment)
                     segments.remove(segment)
-            case messages.Fetch(segment), Context() as context:
-                found = segments.fetch(segment, context.user, context)
-                self._send(found.shared, *found.descriptors)
-            case messages.Keep() as slab, Context() as context if descriptors:
-                found = segments.fetch(slab.segment, context.user, context)
-                segments.fill(found, descriptors[0], slab.size, slab.on_host)
-                self._send(found.shared, *found.descriptors)
+            case messages.Fetch() | messages.Keep() as asked, Context() as context:
+                self._send(*segments.serve(asked, descriptors, context.user, context))
             case _:
                 raise ProtocolError(f"{type(request).__name__} is not expected here.")
 

@@ -5,11 +5,12 @@ from collections import deque
 from collections.abc import Callable
 
 from gpusched.config import Config, has_cards
+from gpusched.daemon.local_workers import LocalWorker
 from gpusched.daemon.loop import Loop, log
 from gpusched.daemon.sensing import Sensing
 from gpusched.daemon.verdicts import Verdicts
 from gpusched.daemon.workers import Context, Worker
-from gpusched.errors import Unavailable
+from gpusched.errors import Error, Unavailable
 from gpusched.protocol import messages
 from gpusched.scheduler import events
 
@@ -28,9 +29,11 @@ class Fleet:
         self.incidents = deque[tuple[float, int, str, str]](maxlen=100)  # when, where, kind, text
         self.contexts: dict[int, Context] = {}
         self._waiting: list[Callable[[], None]] | None = []
+        self.awaits_cluster = bool(config.ray.address)
+        self.failure: Error | None = None  # of the cluster's start
+        devices = config.devices or [] if self.awaits_cluster else config.devices
         # Only CUDA can count the cards, so the first card's context is asked.
-        self._counting = config.devices is None and has_cards()
-        devices = config.devices
+        self._counting = devices is None and has_cards()
         if devices is None:
             devices = ["cuda:0" if self._counting else "cpu"]
             if not self._counting and os.environ.get("NOTIFY_SOCKET"):
@@ -40,12 +43,24 @@ class Fleet:
                 )
             if not self._counting:
                 log.warning("No NVIDIA card is visible, so kernels run on the CPU device.")
-        self.workers = [Worker(self, index, device) for index, device in enumerate(devices)]
+        self.workers: list[Worker] = [
+            LocalWorker(self, index, device) for index, device in enumerate(devices)
+        ]
         self.on_settled(0)
 
-    def sharing(self, device: str) -> int:
-        """How many workers divide this device's memory."""
-        return sum(worker.device == device for worker in self.workers) if device != "cpu" else 1
+    @property
+    def local_workers(self) -> list[LocalWorker]:
+        return [worker for worker in self.workers if isinstance(worker, LocalWorker)]
+
+    @property
+    def is_starting(self) -> bool:
+        return self._waiting is not None
+
+    def sharing(self, worker: Worker) -> int:
+        """How many workers divide its device's memory."""
+        if worker.device == "cpu" or not isinstance(worker, LocalWorker):
+            return 1
+        return sum(other.device == worker.device for other in self.local_workers)
 
     def when_started(self, callback: Callable[[], None]) -> None:
         """Call back once every device has opened, or has failed to."""
@@ -57,8 +72,12 @@ class Fleet:
     def on_settled(self, visible_cards: int) -> None:
         if self._counting and visible_cards:
             self._counting = False
-            self.workers += [Worker(self, card, f"cuda:{card}") for card in range(1, visible_cards)]
-        if all(worker.status.state != "starting" for worker in self.workers):
+            self.workers += [
+                LocalWorker(self, card, f"cuda:{card}") for card in range(1, visible_cards)
+            ]
+        if not self.awaits_cluster and all(
+            w.status.state != "starting" for w in self.local_workers
+        ):
             waiting, self._waiting = self._waiting or [], None
             for callback in waiting:
                 callback()

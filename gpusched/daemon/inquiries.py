@@ -23,10 +23,9 @@ _BOUNDS = range(-18, 13, 2)  # powers of two: from 4 µs to an hour
 def statuses(daemon: "Daemon") -> list[DeviceStatus]:
     found = []
     for worker in daemon.fleet.workers:
-        status, ledger = worker.status, daemon.state.workers.get(worker.index)
+        status = worker.status
         if worker.health.is_drained and status.state == "ready":
-            is_empty = not (worker.contexts or (ledger and ledger.copies))
-            status = replace(status, state="drained" if is_empty else "draining")
+            status = replace(status, state="drained" if daemon.is_empty(worker) else "draining")
         found.append(status)
     return found
 
@@ -105,6 +104,8 @@ def _steer(
         )
     if device >= len(fleet.workers):
         raise Unavailable(f"There is no device {device}. They are 0 to {len(fleet.workers) - 1}.")
+    if fleet.workers[device].status.state == "gone":
+        raise Unavailable(f"Device {device} has gone. {fleet.workers[device].status.problem}")
     if isinstance(order, messages.Condemn):
         fleet.condemn(device, order.reason)
         return

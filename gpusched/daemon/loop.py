@@ -26,9 +26,9 @@ class Peer:
     decoder: Decoder[Any]
     early: list[Message] | None = None  # what it was sent while it was starting
 
-    def __init__(self, loop: "Loop") -> None:
+    def __init__(self, loop: "Loop", token: bytes = b"") -> None:
         self.loop = loop
-        self.token = secrets.token_hex(16).encode()
+        self.token = token or secrets.token_hex(16).encode()
         loop.peers[self.token] = self
 
     def receive(self, message: Any) -> None:

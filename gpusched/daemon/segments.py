@@ -13,7 +13,7 @@ from gpusched.config import Config
 from gpusched.daemon.loop import Peer
 from gpusched.errors import Denied, ProtocolError
 from gpusched.protocol import memory
-from gpusched.protocol.messages import Shared, Unshare
+from gpusched.protocol.messages import Fetch, Keep, Shared, Unshare
 
 MAX_SEGMENTS = 1024  # of one client; each costs the daemon a descriptor
 
@@ -23,7 +23,7 @@ class Segment:
     user: str
     shared: Shared
     descriptors: list[int] = field(default_factory=list)  # one, once it has been made
-    mapped_by: set[bytes] = field(default_factory=set)  # contexts' tokens
+    mapped_by: set[bytes] = field(default_factory=set)  # the tokens of those to tell of its end
 
 
 class Segments:
@@ -57,15 +57,20 @@ class Segments:
             segment.shared.size, segment.shared.pinned = size, on_host and fits
             self.pinned[user] += size * segment.shared.pinned
 
-    def fetch(self, number: int, user: str | None, context: Peer) -> Segment:
-        found = self._segments.get(number)
+    def serve(
+        self, request: Fetch | Keep, brought: list[int], user: str | None, context: Peer
+    ) -> tuple[Shared, *tuple[int, ...]]:
+        found = self._segments.get(request.segment)
         if found is None or found.user != user:
             raise Denied("The job names shared memory that is not its user's.")
         found.mapped_by = (found.mapped_by & self._peers.keys()) | {context.token}
-        return found
+        if isinstance(request, Keep) and brought:
+            self.fill(found, brought[0], request.size, request.on_host)
+        return found.shared, *found.descriptors
 
     def remove(self, number: int) -> None:
-        found = self._segments.pop(number)
+        if not (found := self._segments.pop(number, None)):
+            return
         for descriptor in found.descriptors:
             os.close(descriptor)
         self.pinned[found.user] -= found.shared.size * found.shared.pinned

@@ -36,7 +36,9 @@ class Sensing:
             self._answer()
 
     def on_sensed(self, device: int, sensors: Sensors | None) -> None:
-        own = {context.pid for w in self._fleet.workers for context in w.contexts.values()}
+        workers = self._fleet.workers
+        beside = [worker for worker in workers if worker.card == workers[device].card]
+        own = {context.own_pid or context.pid for w in beside for context in w.contexts.values()}
         if sensors:
             sensors = replace(sensors, others=[p for p in sensors.others if p.pid not in own])
         self._readings[device], self._taken = sensors, monotonic()

@@ -3,18 +3,19 @@
 import os
 import resource
 import signal
+from collections.abc import Callable
 from functools import partial
 from itertools import count
-from pathlib import Path
 from time import monotonic
 
 from msgspec.structs import replace
 
-from gpusched.config import RELOADED, Config, read_config
+from gpusched.config import RELOADED, Config
 from gpusched.daemon import systemd
 from gpusched.daemon.admission import Admission, group_ids
 from gpusched.daemon.agents import Agents
 from gpusched.daemon.clients import Client
+from gpusched.daemon.cluster import Cluster
 from gpusched.daemon.compilers import Compilers
 from gpusched.daemon.door import Door
 from gpusched.daemon.fleet import Fleet
@@ -22,6 +23,7 @@ from gpusched.daemon.history import History
 from gpusched.daemon.loop import Loop, log
 from gpusched.daemon.segments import Segments
 from gpusched.daemon.verdicts import Verdicts
+from gpusched.daemon.workers import Worker
 from gpusched.errors import ConfigError, Denied, Unavailable
 from gpusched.processes import stop, wake_on
 from gpusched.protocol import side
@@ -32,11 +34,12 @@ _TICK_SECONDS, _HOUSEKEEPING_SECONDS = 0.005, 1.0
 
 
 class Daemon:
-    def __init__(self, config: Config, is_service: bool, config_path: Path | None = None) -> None:
+    def __init__(self, read_config: Callable[[], Config], is_service: bool) -> None:
         """One that is no service is a program's private daemon."""
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-        self.config, self.is_service, self._config_path = config, is_service, config_path
+        self._read_config, self.is_service = read_config, is_service
+        self.config = config = read_config()
         self.address = config.address or _default_address()
         self.keeps_state = is_service or config.state_dir is not None
         self.history = History(has_metrics=config.metrics_address is not None)
@@ -57,6 +60,7 @@ class Daemon:
             self._door.close()
             raise
         self.compilers = Compilers(self.loop, self.address, config)
+        self.cluster = Cluster(self)
 
     def tell(self, event: events.Event) -> None:
         for action in machine.step(self.state, event, monotonic()):
@@ -76,9 +80,15 @@ class Daemon:
                     worker = self.fleet.workers[action.worker]
                     self.loop.call_later(0, partial(worker.quarantine, action.reason))
                 case events.OpenSlab():
-                    self.segments.expect(action.slab, action.user)
+                    slab = self.segments.expect(action.slab, action.user)
+                    if action.worker is not None:  # on another machine, its actor holds the slab
+                        slab.mapped_by.add(self.fleet.workers[action.worker].token)
                 case events.CloseSlab():
                     self.segments.remove(action.slab)
+
+    def is_empty(self, worker: Worker) -> bool:
+        ledger = self.state.workers.get(worker.index)
+        return not (worker.contexts or (ledger and ledger.copies))
 
     def stop(self) -> None:
         self._running = False
@@ -108,6 +118,8 @@ class Daemon:
             systemd.notify("READY=1", f"STATUS=Serving at {self.address}")
 
     def _on_devices_started(self) -> None:
+        if self.is_service and self.fleet.failure:
+            raise self.fleet.failure
         if self.is_service and not any(w.health.has_been_ready for w in self.fleet.workers):
             problems = " ".join(worker.status.problem for worker in self.fleet.workers)
             raise Unavailable(f"The daemon has no working device. {problems}")
@@ -116,6 +128,7 @@ class Daemon:
     def _keep_house(self) -> None:
         self.state.idle_seconds = self.config.idle_context_time
         self.tell(events.Tick())
+        self.cluster.review()
         self.agents.send_tallies()
         self.loop.call_later(_HOUSEKEEPING_SECONDS, self._keep_house)
 
@@ -137,7 +150,7 @@ class Daemon:
     def _reload(self) -> None:
         systemd.notify("RELOADING=1", f"MONOTONIC_USEC={monotonic() * 1e6:.0f}")
         try:
-            new = read_config(self._config_path) if self._config_path else self.config
+            new = self._read_config()
             self.admission.groups = group_ids(new.groups)
         except ConfigError as error:
             log.error("The settings stay as they were. %s", error)
@@ -167,10 +180,11 @@ class Daemon:
     def _shut_down(self) -> None:
         self._door.close()
         for compiler in self.compilers.processes:
-            compiler.kill()
+            compiler.child.kill()
         # A worker waits for its contexts, so the card is free afterwards.
-        stop([child.process for child in (*self.compilers.processes, *self.fleet.workers)], 5)
-        stop([agent.process for agent in self.agents.running.values()], 10)
+        workers = [worker.child.process for worker in self.fleet.local_workers]
+        stop([compiler.child.process for compiler in self.compilers.processes] + workers, 5)
+        stop([agent.child.process for agent in self.agents.running.values()], 10)
 
 
 def _default_address() -> str:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from gpusched.daemon.children import Child
 from gpusched.daemon.health import Health
 from gpusched.daemon.loop import Peer, log
 from gpusched.processes import await_exit
@@ -32,38 +31,37 @@ class Context(Peer):
         self.worker = worker
         self.id: int | None = None  # the scheduler's, once it has a user
         self.user: str | None = None
-        self.pid: int | None = None  # known once it has shown its credential
+        self.pid: int | None = None  # of the process here that has shown its credential
+        self.own_pid = 0  # on its machine
         self.early = []  # until it has passed its test
 
     def receive(self, message: messages.FromContext) -> None:
         worker = self.worker
         if isinstance(message, messages.Ran) and self.id is not None:
+            worker.has_run = True
             worker.health.has_worked |= message.measured is not None
             worker.fleet.tell(events.RunEnded(self.id, message))
             if worker.wants_spare:  # only now, since a starting context slows the card
                 worker.start_spare()
         elif isinstance(message, messages.Ready) and message.device:
+            self.own_pid = message.pid
             self.send_early()
             worker.on_opened(self, message.device)
 
 
-class Worker(Child):
+class Worker(Peer):
     decoder = Decoder[messages.FromWorker](messages.FromWorker)
 
     def __init__(
         self, fleet: "Fleet", index: int, device: str, earlier: "Worker | None" = None
     ) -> None:
-        frozen = int(fleet.config.frozen_time)
-        super().__init__(
-            fleet.loop, "gpusched_worker", fleet.address, device=device, frozen_seconds=frozen
-        )
+        super().__init__(fleet.loop)
         self.fleet, self.index, self.device = fleet, index, device
         unknown = DeviceStatus(
             device, "cpu" if device == "cpu" else "cuda", "starting", 0, 0, "", "", Limits()
         )
-        self.status: DeviceStatus = replace(
-            earlier.status if earlier else unknown, pid=self.process.pid
-        )
+        self.status: DeviceStatus = earlier.status if earlier else unknown
+        self.is_alive, self.has_run = True, False
         self.health: Health = earlier.health if earlier else Health()
         self.contexts: dict[bytes, Context] = {}
         self.spare: Context | None = None
@@ -73,6 +71,15 @@ class Worker(Child):
         self._stillborn, self._unanswered = 0, -_START_SECONDS
         self._ping()
 
+    def kill(self) -> None:
+        raise NotImplementedError
+
+    def on_exit(self, how: str) -> None:
+        raise NotImplementedError
+
+    def announcement(self, ready: events.WorkerReady) -> events.WorkerReady:
+        return ready
+
     @property
     def card(self) -> str:
         return self.status.uuid or f"device-{self.index}"
@@ -81,6 +88,7 @@ class Worker(Child):
         self._unanswered = 0
         match message:
             case messages.Ready():
+                self.status = replace(self.status, pid=message.pid)
                 self.test()
             case messages.Sensed(sensors):
                 self.fleet.sensing.on_sensed(self.index, sensors)
@@ -111,11 +119,12 @@ class Worker(Child):
             info.kind,
             "ready",
             memory,
-            self.process.pid,
+            self.status.pid,
             info.uuid,
             info.target,
             info.limits,
             traits=info.traits,
+            node=self.status.node,
         )
         self._tester = None
         self.health.on_ready()
@@ -129,9 +138,8 @@ class Worker(Child):
         threads = info.limits.processors * info.limits.threads_per_processor * (info.kind == "cuda")
         most = self.fleet.config.max_contexts or min(max(memory // 10 // _CONTEXT_BYTES, 2), 16)
         log.info("Device %d is ready: %s %s", self.index, info.name, info.uuid)
-        self.fleet.tell(
-            events.WorkerReady(self.index, info.target, memory, info.uuid, peers, threads, most)
-        )
+        ready = events.WorkerReady(self.index, info.target, memory, info.uuid, peers, threads, most)
+        self.fleet.tell(self.announcement(ready))
         if self.health.is_drained:
             self.drain(True)
         self.fleet.on_settled(info.visible_cards)
@@ -175,36 +183,25 @@ class Worker(Child):
         self.health.incidents[kind] += 1
         self.fleet.incidents.append((monotonic(), self.index, kind, text))
 
-    def on_exit(self, how: str) -> None:
+    def _bury(self, is_near: bool) -> None:
+        self.is_alive = False
         for context in self.contexts.values():
-            if context.pid:  # it is dying too, but until then its copies may still land
+            if context.pid and is_near:  # it is dying too, but until then its copies may still land
                 await_exit(context.pid, seconds=5)
             self._lose(context)
         self.contexts.clear()
-        if self.status.state == "ready":
-            log.warning("The worker of device %d %s. Starting another.", self.index, how)
-            self._note("restart", f"Its worker {how}.")
-            self.status = replace(self.status, state="starting")
-            self._replace()
-        elif not (self._awaits_retest or self.is_condemned):
-            self._on_test_failed(f"its worker {how}.", counts=True)
-        self.fleet.tell(
-            events.WorkerLost(
-                self.index, returning=not (self.health.is_given_up or self.is_condemned)
-            )
-        )
 
     def _memory_of(self, info: DeviceInfo) -> int:
         """What another program holds now may be free later, so jobs wait for that."""
         memory = info.memory
         if info.kind == "cuda":
             memory = max(info.free_memory - _CONTEXT_BYTES, info.memory - 3 * _CONTEXT_BYTES, 0)
-        memory //= self.fleet.sharing(self.device)
+        memory //= self.fleet.sharing(self)
         return min(memory, int(self.fleet.config.device_memory or memory))
 
     def _ping(self) -> None:
         """It counts pings, so that a pause of the whole machine harms nobody."""
-        if self.process.returncode is not None:
+        if not self.is_alive:
             return
         self._unanswered += 1
         if self._unanswered > self.fleet.config.frozen_time:
@@ -237,13 +234,9 @@ class Worker(Child):
     def test(self) -> None:
         """A context opens the device, finds out what it is, and runs a known-answer kernel."""
         self._awaits_retest = False
-        if self.is_condemned:
-            return None
-        if self.process.returncode is not None:
-            return self._replace()
-        self._stop_spare()
-        self._tester = self.spare = self._start_context()
-        return None
+        if self.is_alive and not self.is_condemned:
+            self._stop_spare()
+            self._tester = self.spare = self._start_context()
 
     def _on_test_failed(self, reason: str, counts: bool) -> None:
         self._tester = None
@@ -256,7 +249,6 @@ class Worker(Child):
             problem = f"{self.device} cannot be used: {reason}"
             self.status = replace(self.status, state="failed", problem=problem)
             log.error("%s", problem)
-            self.kill()
             self.fleet.on_settled(0)
 
     def _await_retest(self, reason: str, is_hardware: bool) -> None:
@@ -268,9 +260,6 @@ class Worker(Child):
         log.error("Device %d, %s It is tested again in %g s.", self.index, problem, seconds)
         self._awaits_retest = True
         self.loop.call_later(seconds, self.test)
-
-    def _replace(self) -> None:
-        self.fleet.workers[self.index] = Worker(self.fleet, self.index, self.device, self)
 
     def _start_context(self, debug: bool = False) -> Context:
         context = Context(self)

@@ -60,6 +60,7 @@ class DeviceStatus(Struct, frozen=True):
     limits: Limits
     problem: str = ""  # why it is not ready
     traits: Traits | None = None
+    node: str = ""  # in a Ray cluster
 
 
 def threads_by_registers(info: KernelInfo, limits: Limits) -> int:

@@ -25,6 +25,10 @@ def checked_key(text: str, what: str) -> str:
     return key
 
 
+def new_secret() -> str:
+    return bytes(z85.decode(zmq.curve_keypair()[1])).hex()
+
+
 def public_of(secret: str) -> str:
     return bytes(z85.decode(zmq.curve_public(z85.encode(bytes.fromhex(secret))))).hex()
 
@@ -41,7 +45,7 @@ def read_secret(path: Path) -> str:
 def ensure_secret(path: Path) -> str:
     """An existing one is never replaced."""
     if not path.exists():
-        _write(path, bytes(z85.decode(zmq.curve_keypair()[1])).hex() + "\n")
+        _write(path, new_secret() + "\n")
     return read_secret(path)
 
 

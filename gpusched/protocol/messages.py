@@ -1,7 +1,7 @@
 """Every message. Each process accepts only its own union of them."""
 
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -106,7 +106,7 @@ class ListDevices(Message):
 
 
 class Devices(Message):
-    request: int
+    request: int  # 0: unasked, since a cluster has changed
     devices: list[DeviceStatus]
 
 
@@ -327,6 +327,7 @@ ToClient = Finished | Failed | Progressed | Answer
 
 class Ready(Message):
     device: DeviceInfo | None = None  # from a context
+    pid: int = 0  # on its own machine
 
 
 class Ping(Message):
@@ -405,6 +406,7 @@ class Run(Message):
     homes: dict[int, Home]  # by the resident array's id
     after: list[int]  # runs in the same context whose work on those arrays comes first
     repeat: int = 1
+    problem: Problem | None = None  # its arrays did not reach the context's machine
 
 
 class Move(Message):
@@ -413,6 +415,8 @@ class Move(Message):
     run: int
     source: Home | None
     target: Home
+    version: int = 0  # of the source's bytes
+    problem: Problem | None = None
 
 
 class Ran(Message):
@@ -435,6 +439,44 @@ class Tallied(Message):
     tallies: Tallies
 
 
+class Capacity(Message):
+    """Of the Ray cluster, in devices."""
+
+    kind: Literal["cuda", "cpu"]
+    total: int
+    free: int
+
+
+class Wanted(Message):
+    """How many actors to have, with those that wait for a device."""
+
+    count: int
+
+
+class Granted(Message):
+    """An actor has its device. A *post* is that place, until the actor ends."""
+
+    post: int
+    node: str
+    is_near: bool  # it shares the daemon's memory
+    latency: float
+    byte_seconds: float
+
+
+class Assign(Message):
+    post: int
+    token: bytes
+
+
+class Dismiss(Message):
+    post: int
+
+
+class PostLost(Message):
+    post: int
+    reason: str
+
+
 class Build(Message):
     source: Source
     targets: list[str]
@@ -446,10 +488,12 @@ class Built(Message):
 
 
 FromWorker = Ready | Ping | ContextExited | CardFailed | Sensed
-ToWorker = Ping | Watch | Sense | StartContext | StopContext | StopRun
+ToWorker = Unshare | Ping | Watch | Sense | StartContext | StopContext | StopRun
 FromContext = Ready | Ran
 ToContext = Run | Move | Load | LoadPlan | ReleaseKernel | ReleaseFixed | Unshare
 FromCompiler = Ready | Built | Inspected | Refused
 ToCompiler = Build | Inspect
-FromAgent = Ready | Keeping | NotKept
-ToAgent = Configure | Keeping | Tallied
+FromBridge = Capacity | Granted | PostLost | Refused
+ToBridge = Wanted | Assign | Dismiss
+FromAgent = Ready | Keeping | NotKept | FromBridge
+ToAgent = Configure | Keeping | Tallied | ToBridge

@@ -15,8 +15,9 @@ from typing import NamedTuple
 
 import zmq
 
-from gpusched.errors import ProtocolError
+from gpusched.errors import ProtocolError, Unavailable
 from gpusched.protocol.jobs import ARRAY, OFFSET_BITS, aligned
+from gpusched.protocol.keys import public_of
 from gpusched.protocol.sockets import Socket, open_socket
 from gpusched.ranges import Range, Ranges
 
@@ -48,6 +49,24 @@ def open_tcp(kind: int, secret: str) -> Socket:
     socket.sndhwm, socket.ipv6 = 0, True  # the window bounds what is sent
     socket.heartbeat_ivl, socket.heartbeat_timeout = 2000, 10_000
     return socket
+
+
+def listen(address: str, secret: str) -> Socket:
+    router = open_tcp(zmq.ROUTER, secret)
+    router.curve_server, router.zap_domain, router.router_handover = True, b"gpusched", True
+    router.router_mandatory, router.rcvhwm, router.ipv6 = True, 64, "[" in address
+    try:
+        router.bind(f"tcp://{address}")
+    except zmq.ZMQError as error:
+        raise Unavailable(f"The daemon cannot listen at {address}: {error}.") from None
+    return router
+
+
+def open_dealer(secret: str, server: str, identity: bytes) -> Socket:
+    dealer = open_tcp(zmq.DEALER, secret)
+    dealer.curve_publickey = bytes.fromhex(public_of(secret))
+    dealer.curve_serverkey, dealer.routing_id = bytes.fromhex(server), identity
+    return dealer
 
 
 def places(rows: bytes, column: int) -> Iterator[Range]:

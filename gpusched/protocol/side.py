@@ -6,12 +6,15 @@ import os
 import socket
 import struct
 from array import array
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import NamedTuple
 
-from gpusched.errors import ConfigError, Unavailable, rebuilt
+from gpusched.errors import ConfigError, OutOfMemory, Unavailable, rebuilt
 from gpusched.protocol import messages
 from gpusched.protocol.codec import Decoder, encode
+from gpusched.protocol.jobs import Home
+from gpusched.protocol.memory import create_segment
 
 SYSTEM_ADDRESS = "ipc:///run/gpusched/gpusched.sock"
 _SUFFIX = ".side"
@@ -86,3 +89,24 @@ def ask(
     if isinstance(answer, messages.Refused):
         raise rebuilt(answer.problem.kind, answer.problem.message)
     return answer, received
+
+
+@contextlib.contextmanager
+def fetched(
+    connection: socket.socket, number: int, home: Home | None, new_slab: Callable[[int], int]
+) -> Iterator[tuple[messages.Shared, int]]:
+    """A segment's descriptor, or that of a home's slab, which is made if it is the first use."""
+    shared, descriptors = ask(connection, messages.Fetch(number))
+    try:
+        if home and not descriptors:
+            descriptors.append((create_segment if home.on_host else new_slab)(home.slab_size))
+            keep = messages.Keep(number, home.slab_size, home.on_host)
+            shared, kept = ask(connection, keep, *descriptors)
+            descriptors += kept
+        assert isinstance(shared, messages.Shared)
+        yield shared, descriptors[-1]
+    except OSError as error:
+        raise OutOfMemory(f"The host cannot provide shared memory: {error.strerror}.") from None
+    finally:
+        for descriptor in descriptors:
+            os.close(descriptor)

@@ -18,6 +18,7 @@ def _context(pid: int) -> zmq.Context[Socket]:
     """Apart from the program's own, and new after a fork."""
     context = zmq.Context()
     context.set(zmq.THREAD_NAME_PREFIX, THREAD_PREFIX)
+    context.set(zmq.MAX_SOCKETS, min(context.get(zmq.SOCKET_LIMIT), 16_384))
     return context
 
 

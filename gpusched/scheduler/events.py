@@ -15,11 +15,14 @@ class WorkerReady(Struct):
     peers: tuple[str, ...] = ()
     threads: int = 0  # that it runs at once
     max_contexts: int = 16
+    latency: float = 0.0  # to another machine and back
+    byte_seconds: float = 0.0
 
 
 class WorkerLost(Struct):
     worker: int
-    returning: bool  # jobs may wait for it
+    returning: bool  # jobs may wait for it, or for another in its place
+    loses_memory: bool = False  # as one that is not returning always does
 
 
 class WorkerQuarantined(Struct):
@@ -120,6 +123,7 @@ class OpenSlab(Struct):
 
     slab: int
     user: str
+    worker: int | None  # None is the host
 
 
 class CloseSlab(Struct):

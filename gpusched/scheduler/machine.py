@@ -54,7 +54,7 @@ def step(state: State, event: events.Event, now: float) -> list[events.Action]:
         case events.WorkerReady():
             _on_worker_ready(state, event)
         case events.WorkerLost() if worker := state.workers.get(event.worker):
-            _on_worker_lost(state, worker, event.returning)
+            _on_worker_lost(state, worker, event)
         case events.WorkerQuarantined() if worker := state.workers.get(event.worker):
             _take_down(state, worker, event.is_memory_bad)
     dispatch(state)
@@ -127,6 +127,7 @@ def _on_worker_ready(state: State, event: events.WorkerReady) -> None:
     """One that returns keeps its ledger, since its resident arrays have outlived it."""
     new = Worker(event.memory, id=event.worker, target=event.target, uuid=event.uuid)
     new.peers, new.threads, new.max_contexts = {*event.peers}, event.threads, event.max_contexts
+    new.latency, new.byte_seconds = event.latency, event.byte_seconds
     worker = state.workers.setdefault(event.worker, new)
     worker.up, worker.losses = True, 0
     state.targets.add(event.target)
@@ -156,12 +157,12 @@ def _take_down(state: State, worker: Worker, loses_memory: bool) -> None:
             storage.note_if_gone(copy.array)
 
 
-def _on_worker_lost(state: State, worker: Worker, is_returning: bool) -> None:
+def _on_worker_lost(state: State, worker: Worker, event: events.WorkerLost) -> None:
     worker.up = False
     for context in list(worker.contexts.values()):
         blame.on_lost(state, events.ContextLost(context.id, Cause.UNKNOWN, "its worker died."))
-    _take_down(state, worker, loses_memory=not is_returning)
-    if is_returning:
+    _take_down(state, worker, event.loses_memory or not event.returning)
+    if event.returning:
         return
     del state.workers[worker.id]
     _fail_unplaceable(state)

@@ -174,12 +174,13 @@ def _start(
     context.moves[move.id] = move
     target.arriving.append(move)
     target.valid.add(*piece)
+    target.version = move.id
     for copy in filter(None, (source, target)):
         copy.users += 1
     if isinstance(client, Crew) and source and source.store is not target.store:
         client.moved += piece[1] - piece[0]
     origin = _part_of(source, piece) if source else None
-    order = messages.Move(move.id, origin, _part_of(target, piece))
+    order = messages.Move(move.id, origin, _part_of(target, piece), source.version if source else 0)
     state.actions.append(ToContext(context.id, order))
 
 

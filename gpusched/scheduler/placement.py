@@ -19,6 +19,7 @@ from gpusched.scheduler.state import (
 
 UNTIMED_SECONDS = 0.01
 _LONG_SECONDS = 0.01  # past this, the gap between two jobs no longer matters
+_CROSSINGS = 100  # nor past this many crossings to another machine
 _BUSY_SECONDS = 200e-6  # the least that waiting behind another job costs
 _CANDIDATES = 8  # open workers compared for one choice
 # Workers that are getting ready for a job that was passed over, and against whom if not all.
@@ -121,8 +122,13 @@ def _seconds_to_finish(state: State, task: Task, worker: Worker) -> float:
     # Work that is overdue may well take as long again.
     seconds = max(abs(worker.due - state.now), _BUSY_SECONDS) if worker.runs else 0.0
     if task.arrays and (size := bytes_to_move(task, worker)):
-        seconds += MOVE_SECONDS + size / MOVE_BYTES_A_SECOND
-    return seconds + (task.speeds.on(worker.id) or UNTIMED_SECONDS)
+        stores = (copy.store for array, _ in task.arrays for copy in array.copies)
+        others = (store for store in stores if isinstance(store, Worker) and store is not worker)
+        seconds += MOVE_SECONDS + size / MOVE_BYTES_A_SECOND + worker.crossing(size)
+        seconds += max((other.crossing(size) for other in others), default=0.0)
+    return (
+        seconds + worker.crossing(task.job.memory) + (task.speeds.on(worker.id) or UNTIMED_SECONDS)
+    )
 
 
 def _accepts(state: State, client: Client, task: Task, worker: Worker) -> bool:
@@ -134,5 +140,6 @@ def _accepts(state: State, client: Client, task: Task, worker: Worker) -> bool:
     seconds = speeds.on(worker.id)
     if seconds is None or (seconds > _LONG_SECONDS and speeds.mostly_computes):
         alike = sum(run.tasks[0].speeds is speeds for run in context.runs.values())
-        return alike < (2 if len(state.workers) == 1 else 1)
+        is_far = seconds is not None and seconds < _CROSSINGS * worker.crossing(task.job.memory)
+        return alike < (2 if len(state.workers) == 1 or is_far else 1)
     return True

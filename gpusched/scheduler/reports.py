@@ -39,6 +39,12 @@ def user_loads(state: State) -> list[UserLoad]:
     ]
 
 
+def backlog(state: State) -> int:
+    """About how many jobs wait that any further device could take."""
+    queues = (pair for user in state.users.values() for pair in user.queues.items())
+    return sum(len(queue) for key, queue in queues if key[1] in (None, "split") and not key[2])
+
+
 def clients_of(state: State, user: str | None) -> list[Client]:
     return [client for client in state.clients.values() if user in (None, client.user.name)]
 

@@ -191,6 +191,7 @@ class Copy:
     end: int
     valid: Ranges = field(default_factory=Ranges)  # with those on their way
     arriving: list[Move] = field(default_factory=list)
+    version: int = 0  # the latest move into it
     is_dropped: bool = False
     users: int = 0  # runs and moves in flight. A dropped copy keeps its memory until they end
 
@@ -227,6 +228,8 @@ class Worker(Store):
     peers: set[str] = field(default_factory=set)
     threads: int = 0  # that it runs at once
     max_contexts: int = 16
+    latency: float = 0.0  # to another machine and back
+    byte_seconds: float = 0.0
     up: bool = True
     is_drained: bool = False  # it gets no jobs, and its arrays move away
     runs: int = 0
@@ -239,6 +242,10 @@ class Worker(Store):
     def context_for(self, user: User, launch: Launch) -> Context | None:
         return self.contexts.get((user, launch.heap, launch.debug))
 
+    def crossing(self, size: int) -> float:
+        """Seconds for that many bytes between its machine and the scheduler's."""
+        return self.latency + size * self.byte_seconds
+
     def is_card_of(self, other: Worker) -> bool:
         return self is other or self.uuid == other.uuid != ""
 
@@ -248,7 +255,7 @@ class Worker(Store):
 
     @property
     def has_room(self) -> bool:
-        short = self.runs < MAX_RUNS and self.backlog < WINDOW_SECONDS
+        short = self.runs < MAX_RUNS and self.backlog < WINDOW_SECONDS + self.latency
         return self.takes_jobs and (self.runs < MIN_RUNS or short)
 
 
@@ -350,6 +357,7 @@ class State:
     # What has just been timed, for the daemon to take once it has sent the results.
     timed: deque[tuple[Run | Move, Measured]] = field(default_factory=lambda: deque(maxlen=64))
     idle_seconds: float = 600.0  # before a context is closed
+    splits: int = 0  # jobs that have asked for all devices
     holding: bool = False  # a job is held back, so time matters
     ids: Iterator[int] = field(default_factory=lambda: count(1 << 24))  # past the segments' ids
     actions: list[Action] = field(default_factory=list)

@@ -5,7 +5,7 @@ from gpusched.protocol.jobs import ALIGNMENT, Home, aligned
 from gpusched.protocol.messages import Problem
 from gpusched.ranges import Gaps, Range, Ranges
 from gpusched.scheduler.events import CloseSlab, OpenSlab
-from gpusched.scheduler.state import Array, Client, Copy, Slab, State, Store
+from gpusched.scheduler.state import Array, Client, Copy, Slab, State, Store, Worker
 
 _GRANULE = 2 << 20  # of a card's virtual memory
 _SHARED_SLAB_BYTES = 16 << 20
@@ -70,7 +70,8 @@ def _new_slab(state: State, array: Array, store: Store, charge: int) -> Slab:
     slab.gaps.take(charge)
     if is_shared:
         store.shared_slabs.setdefault(array.client, []).append(slab)
-    state.actions.append(OpenSlab(slab.id, array.client.user.name))
+    worker = store.id if isinstance(store, Worker) else None
+    state.actions.append(OpenSlab(slab.id, array.client.user.name, worker))
     return slab
 
 

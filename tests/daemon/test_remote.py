@@ -1,8 +1,6 @@
 import json
 import os
-import shutil
 import socket
-import subprocess
 
 import numpy as np
 import pytest
@@ -109,24 +107,20 @@ with gs.connect(sys.argv[1], key=sys.argv[2]) as client:
     assert program(code, alice.address, service.folder / "alice.key").communicate()[0] == "3.0\n"
 
 
-def ip(words):
-    return subprocess.run(["ip", *words.split()]).returncode
-
-
 @pytest.fixture
 def namespaces():
     names = [f"gs{os.getpid()}{side}" for side in "ab"]
     try:
-        if not shutil.which("ip") or any(ip(f"netns add {name}") for name in names):
+        if not all(ip(f"netns add {name}") for name in names):
             pytest.skip("needs `ip` and the right to make network namespaces")
-        if ip(f"-n {names[0]} link add wire type veth peer name wire netns {names[1]}"):
+        if not ip(f"-n {names[0]} link add wire type veth peer name wire netns {names[1]}"):
             pytest.skip("needs veth")
         for host, name in enumerate(names, 1):
             ip(f"-n {name} address add 10.77.0.{host}/24 dev wire")
             ip(f"-n {name} link set wire up")
         yield names
     finally:
-        for name in names if shutil.which("ip") else ():
+        for name in names:
             ip(f"netns delete {name}")
 
 
@@ -149,6 +143,6 @@ with gs.connect(sys.argv[1], key=sys.argv[2]) as client:
         laptop = program(code, *service.authorise("carol").values(), prefix=prefix)
         assert laptop.stdout.readline() == "under way\n"
         # With a new address, as on another network, the old TCP connection is gone for good.
-        assert not ip(f"-n {namespaces[1]} address flush dev wire")
-        assert not ip(f"-n {namespaces[1]} address add 10.77.0.3/24 dev wire")
+        assert ip(f"-n {namespaces[1]} address flush dev wire")
+        assert ip(f"-n {namespaces[1]} address add 10.77.0.3/24 dev wire")
         assert laptop.communicate()[0] == "{60.0}\n"

@@ -35,7 +35,7 @@ class Worker:
 
     def serve(self) -> None:
         decoder = Decoder[messages.ToWorker](messages.ToWorker)
-        self._send(messages.Ready())
+        self._send(messages.Ready(pid=os.getpid()))
         next_pulse = monotonic()
         while True:
             seconds = _WATCH_SECONDS if self._is_watching else max(next_pulse - monotonic(), 0)

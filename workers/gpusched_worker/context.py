@@ -67,7 +67,7 @@ def serve(orders: dict[str, Any]) -> None:
 
     pipeline = Pipeline(resources, report)
     decoder = Decoder[messages.ToContext](messages.ToContext)
-    socket.send(encode(messages.Ready(device.info)))
+    socket.send(encode(messages.Ready(device.info, os.getpid())))
 
     last_news = monotonic()
     while True:

@@ -2,14 +2,13 @@
 
 import contextlib
 import mmap
-import os
 import socket
 from typing import NamedTuple
 
 from gpusched.errors import OutOfMemory, ProtocolError
 from gpusched.protocol import messages, side
 from gpusched.protocol.jobs import OFFSET_BITS, Home
-from gpusched.protocol.memory import address_of, create_segment
+from gpusched.protocol.memory import address_of
 from gpusched_worker.device import Device
 
 _OFFSET_MASK = (1 << OFFSET_BITS) - 1
@@ -43,11 +42,14 @@ class Mappings:
         return self._slabs[home.slab].address + home.offset
 
     def is_slab(self, number: int) -> bool:
-        return number in self._slabs
+        return number in self._slabs and number not in self._segments
 
     def release(self, number: int) -> None:
-        if not (mapping := self._segments.pop(number, None) or self._slabs.pop(number, None)):
-            return
+        for held in (self._segments, self._slabs):
+            if mapping := held.pop(number, None):
+                self._unmap(mapping)
+
+    def _unmap(self, mapping: Mapping) -> None:
         if mapping.pinned:
             self._device.unpin(mapping.address)
         if mapping.host_memory is None:
@@ -60,24 +62,10 @@ class Mappings:
         return self._segments.get(number) or self._segments.setdefault(number, self._map(number))
 
     def _map(self, number: int, home: Home | None = None) -> Mapping:
-        shared, descriptors = side.ask(self._side_socket, messages.Fetch(number))
-        try:
-            if home and not descriptors:
-                make = create_segment if home.on_host else self._device.new_slab
-                descriptors.append(make(home.slab_size))
-                keep = messages.Keep(number, home.slab_size, home.on_host)
-                shared, kept = side.ask(self._side_socket, keep, *descriptors)
-                descriptors += kept
-            assert isinstance(shared, messages.Shared)
+        with side.fetched(self._side_socket, number, home, self._device.new_slab) as (shared, file):
             if home and not home.on_host:
-                address = self._device.map_slab(descriptors[-1], shared.size)
-                return Mapping(address, shared.size, False, None)
-            return self._map_host(descriptors[-1], shared)
-        except OSError as error:
-            raise OutOfMemory(f"The host cannot provide shared memory: {error.strerror}.") from None
-        finally:
-            for descriptor in descriptors:
-                os.close(descriptor)
+                return Mapping(self._device.map_slab(file, shared.size), shared.size, False, None)
+            return self._map_host(file, shared)
 
     def _map_host(self, descriptor: int, shared: messages.Shared) -> Mapping:
         memory = mmap.mmap(descriptor, shared.size)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from itertools import count
 from time import monotonic
 
-from gpusched.errors import Crowded, Error, ProtocolError
+from gpusched.errors import Crowded, Error, ProtocolError, rebuilt
 from gpusched.protocol import messages
 from gpusched.protocol.jobs import TRANSFER
 from gpusched_worker.execution import Execution
@@ -73,6 +73,8 @@ class Pipeline:
         work, ran = self._work_for(run, lane), messages.Ran(run.run, None)
         started = monotonic()
         try:
+            if run.problem:
+                raise rebuilt(run.problem.kind, run.problem.message)
             ran.measured = yield from work.perform()
             ran.overruns = work.overruns
         except Bounced:

@@ -19,7 +19,7 @@ function reading(label, text, part, whole) {
 }
 
 function card({ load, held, sensors, readings }, index) {
-  const { name, state, memory, problem } = load.status;
+  const { name, state, memory, problem, node } = load.status;
   const rows = reading("Jobs hold", held, load.used, memory);
   if (sensors) {
     const [use, used, heat, power, others] = readings;
@@ -32,7 +32,7 @@ function card({ load, held, sensors, readings }, index) {
     );
   }
   rows.push(...reading("Jobs running", String(load.running)));
-  const title = element("h2", "", `${index} · ${name}`);
+  const title = element("h2", "", `${index} · ${name}${node && ` on ${node}`}`);
   const heading = element("div", "bar", title, element("span", `state ${state}`, state));
   return element("section", "", heading, element("dl", "", ...rows), element("p", "bad", problem));
 }

@@ -115,7 +115,8 @@ class Choice:
 
     def _seconds(self, worker: Worker) -> float:
         """An untried worker is taken to be the fastest, so that it gets tried."""
-        return self.pace.seconds.get(worker.id) or min(self.pace.seconds.values(), default=1.0)
+        seconds = self.pace.seconds.get(worker.id) or min(self.pace.seconds.values(), default=1.0)
+        return max(seconds, self._job.crossing(worker, self._job.slices))
 
     def _fastest(self, able: list[Worker]) -> list[Worker]:
         pace, slices = self.pace, self._job.slices
@@ -124,17 +125,21 @@ class Choice:
             _JOIN_SECONDS + o.part.size / MOVE_BYTES_A_SECOND for o in joins
         )
         pace.overhead = max(pace.overhead, least)
-        ranked = sorted(able, key=self._seconds)[:slices]
+        ranked = sorted(able, key=lambda w: self._seconds(w) + w.latency)[:slices]
         if not pace.seconds:
             return ranked
         # Either may be too high: shards may not fill a card, and the whole was timed only once.
+        each = sum(o.part.size for o in self._job.operands if not (o.part.rows or o.array))
+        joined = sum(o.part.size for o in self._job.operands if o.is_private)
         best = min([self._seconds(ranked[0]), *pace.whole.seconds.values()])
-        count, rate = 1, 0.0
+        best += min(worker.crossing(each) for worker in ranked)
+        count, rate, farthest = 1, 0.0, 0.0
         for number, worker in enumerate(ranked, 1):
             rate += 1 / self._seconds(worker)
             seconds = max(1 / rate, self._seconds(worker) / slices) + number * pace.overhead
-            if number > 1 and seconds < best:
-                best, count = seconds, number
+            farthest = max(farthest, worker.crossing(each + joined))
+            if number > 1 and seconds + farthest < best:
+                best, count = seconds + farthest, number
         if (
             not pace.whole.seconds
             and best < _WORTH_A_TRIAL * pace.overhead
@@ -167,7 +172,8 @@ class Choice:
         longest = max(
             self._seconds(w) * size / slices for w, size in zip(workers, sizes, strict=True)
         )
-        moving = self._job.bytes_a_slice(resident=True) * slices / MOVE_BYTES_A_SECOND
+        size = self._job.bytes_a_slice(resident=True) * slices
+        moving = size / MOVE_BYTES_A_SECOND + max(worker.crossing(size) for worker in workers)
         return longest - ideal <= max(_TOLERATED_IMBALANCE * ideal, moving / _JOBS_TO_REPAY_A_MOVE)
 
     def _borders_of(self, cut: Cut) -> list[int]:

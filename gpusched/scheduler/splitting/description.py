@@ -20,7 +20,7 @@ from gpusched.protocol.jobs import (
 )
 from gpusched.protocol.splits import Part, Shard, Split, Window
 from gpusched.ranges import Range
-from gpusched.scheduler.state import Array, Kernel, Reach, Task
+from gpusched.scheduler.state import Array, Kernel, Reach, Task, Worker
 
 
 @dataclass(eq=False)
@@ -103,6 +103,10 @@ class Description:
     def bytes_a_slice(self, resident: bool) -> int:
         rows = (o.part.rows for o in self.operands if (o.array is not None) == resident)
         return sum(each.stride for each in rows if each)
+
+    def crossing(self, worker: Worker, slices: int) -> float:
+        """Seconds for the rows of that many slices to reach its machine, and to come back."""
+        return worker.byte_seconds and worker.byte_seconds * slices * self.bytes_a_slice(False)
 
     def bytes_on_each(self) -> int:
         """What every worker needs, however small its share. Merging takes two more copies."""

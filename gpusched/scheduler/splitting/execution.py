@@ -115,6 +115,8 @@ class _Attempt:
             # The stages overlap. A worker's first upload also brings the arrays that it keeps.
             is_first = self._launch.fixed and not any(t.device == news.device for t, _ in done)
             seconds = max(times.kernel, times.download, 0.0 if is_first else times.upload)
+            if worker := state.workers.get(news.device):
+                seconds = max(seconds, self._job.crossing(worker, dealer.size_of(news.jobs[0])))
             if self._launch.timeout and not isnan(times.kernel):
                 self._spent[news.device] += times.kernel
                 if self._spent[news.device] >= self._launch.timeout:

@@ -66,6 +66,10 @@ class Dealer:
         share.since = share.since if share.under_way else now
         return first, share.start
 
+    def size_of(self, job: int) -> int:
+        shards = (share.under_way[job] for share in self.shares if job in share.under_way)
+        return sum(end - first for first, end in shards)
+
     def finish(self, job: int, seconds: float, now: float) -> Range | None:
         """Its time is NaN if that went with its context."""
         for share in self.shares:

@@ -29,6 +29,7 @@ def serve(state: State, client: Client, queue: deque[Task]) -> bool:
     queue.popleft()
     if task.stage is not QUEUED:
         return True
+    state.splits += task.launch.kernel != TRANSFER
     problem = moves.why_unreadable(task)
     try:
         if not problem and not _starts_crew(state, client, task):

@@ -1,0 +1,132 @@
+"""The daemon's agent in a Ray cluster: it asks for actors, and carries far workers' messages."""
+
+import logging
+import os
+import signal
+import socket
+from itertools import count
+from time import monotonic, sleep
+from typing import Any, Literal
+
+import ray
+
+from gpusched.errors import Error, Unavailable
+from gpusched.protocol import keys, messages, remote, sockets
+from gpusched.protocol.codec import Decoder
+from gpusched_agents.base import Agent, log, run
+from gpusched_ray.errands import Errands
+from gpusched_ray.freight import Parcel
+from gpusched_ray.post import Post
+from gpusched_ray.shelf import Shelf
+
+_REVIEW_SECONDS, _REST_SECONDS, _PARCELS_A_TURN = 0.5, 5.0, 16
+_parcels = Decoder[Parcel](Parcel)
+
+
+def _join(address: str) -> None:
+    on_term = signal.getsignal(signal.SIGTERM)
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    try:
+        if address != "auto":  # Ray itself would try for minutes
+            host, _, port = address.rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except Exception as error:  # Ray raises many kinds
+        raise Unavailable(
+            f"No Ray cluster can be joined at {address}: {error}\nThe daemon must run on one of "
+            "its nodes. See `ray start --help`."
+        ) from None
+    signal.signal(signal.SIGTERM, on_term)  # Ray's own would print a stack
+
+
+class Bridge(Agent):
+    def __init__(self, orders: dict[str, Any]) -> None:
+        super().__init__(orders)
+        self._is_under_systemd = orders["is_under_systemd"]
+        self._posts: dict[str, Post] = {}  # by their keys
+        self._numbers, self._wanted, self._next_review, self._rests_until = count(), 0, 0.0, 0.0
+        self.errands, self.shelf, self._secret = Errands(), Shelf(), keys.new_secret()
+        self.watch(self.errands.doorbell, self.errands.run)
+        self.guard_with(self._posts.__contains__)
+        try:
+            _join(str(self.config.ray.address))
+            self.node, self.kind = ray.get_runtime_context().get_node_id(), self._choose_kind()
+            host = ray.util.get_node_ip_address()
+            host = f"[{host}]" if ":" in host else host
+            self.router = remote.listen(f"{host}:{self.config.ray.port or '*'}", self._secret)
+        except Error as error:
+            self.tell_daemon(messages.Refused(0, messages.Problem.of(error)))
+            sleep(1)  # so that the daemon has the cause before it sees this process end
+            raise
+        self.watch(self.router, self._on_parcels)
+
+    def serve(self) -> None:
+        try:
+            super().serve()
+        finally:
+            for post in list(self._posts.values()):
+                post.lose("", is_news=False)
+
+    def route_for(self, secret: str) -> dict[str, str]:
+        address = bytes(self.router.last_endpoint).decode().removeprefix("tcp://")  # type: ignore[arg-type]
+        return {"address": address, "server_key": keys.public_of(self._secret), "secret": secret}
+
+    def on_request(self, message: messages.ToBridge) -> None:
+        if isinstance(message, messages.Wanted):
+            self._wanted = message.count
+            return
+        for post in [post for post in self._posts.values() if post.number == message.post]:
+            if isinstance(message, messages.Assign):
+                post.start(message.token)
+            else:
+                post.lose("it did not answer.")
+
+    def on_lost(self, post: Post, reason: str | None) -> None:
+        del self._posts[post.key]
+        if reason is not None:
+            # Until the daemon has heard of it; or for longer, since it may fail again.
+            self._rests_until = monotonic() + (1.0 if post.is_granted else _REST_SECONDS)
+            self.tell_daemon(messages.PostLost(post.number, reason))
+
+    def attend(self) -> float:
+        while len(self._posts) < self._wanted and monotonic() > self._rests_until:
+            post = Post(self, next(self._numbers))
+            self._posts[post.key] = post
+        if monotonic() >= self._next_review:
+            self._next_review = monotonic() + _REVIEW_SECONDS
+            self._review()
+        return max(self._next_review - monotonic(), 0.001)
+
+    def _review(self) -> None:
+        unit = "GPU" if self.kind == "cuda" else "CPU"
+        total, free = ray.cluster_resources().get(unit, 0), ray.available_resources().get(unit, 0)
+        self.tell_daemon(messages.Capacity(self.kind, int(total), int(free)))
+        for post in reversed(list(self._posts.values())):
+            if len(self._posts) > self._wanted and not post.is_granted:
+                post.lose("", is_news=False)
+        self.shelf.sweep()
+
+    def _choose_kind(self) -> Literal["cuda", "cpu"]:
+        settings = self.config.ray
+        if settings.kind or settings.max_devices or ray.cluster_resources().get("GPU"):
+            return settings.kind or "cuda"
+        if self._is_under_systemd:
+            raise Unavailable(
+                'The Ray cluster has no GPU. Set ray.max_devices, or ray.kind = "cpu".'
+            )
+        log.warning("The Ray cluster has no GPU, so kernels run on its CPUs.")
+        return "cpu"
+
+    def _on_parcels(self) -> None:
+        for _ in range(_PARCELS_A_TURN):
+            if not sockets.is_readable(self.router):
+                return
+            _, head, data = self.router.recv_multipart(copy=False)
+            if post := self._posts.get(str(head.get("User-Id"))):
+                post.on_parcel(_parcels.decode(head.bytes), data.buffer)
+
+
+try:
+    run(Bridge)
+finally:
+    ray.shutdown()

@@ -1,0 +1,132 @@
+"""A far context as its outpost sees it, with the pinned memory that its arrays pass through."""
+
+import mmap
+import threading
+from typing import TYPE_CHECKING
+
+import numpy as np
+from msgspec.structs import replace
+
+from gpusched.daemon.loop import Peer
+from gpusched.errors import Error, Unavailable
+from gpusched.protocol import messages
+from gpusched.protocol.codec import Decoder
+from gpusched.protocol.jobs import TRANSFER, Fixed, Home
+from gpusched.protocol.memory import create_segment
+from gpusched_client.link import Link
+from gpusched_client.markers import Array
+from gpusched_client.pool import Block, Owner, Pool
+from gpusched_ray import freight
+from gpusched_ray.freight import INLINE_BYTES, Area, Parcel
+
+if TYPE_CHECKING:
+    from gpusched_ray.outpost import Outpost
+
+_SPARE_BYTES = 2 << 30
+_BYTE = np.dtype(np.uint8)
+
+
+class _Memory(Link):
+    def __init__(self, outpost: "Outpost") -> None:
+        super().__init__("", 0.0)
+        self._outpost = outpost
+
+    def create(self, number: int, size: int) -> mmap.mmap:
+        with open(create_segment(size), "r+b", buffering=0) as file:
+            self._outpost.segments.add(number, file.fileno(), size, "", 0)
+            return mmap.mmap(file.fileno(), size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+
+    def share(self, number: int) -> None:
+        """Its context fetches it."""
+
+    def unshare(self, number: int) -> None:
+        self._outpost.errands.add(lambda: self._outpost.segments.remove(number))
+
+
+def bytes_of(block: Block, size: int) -> Array:
+    return Owner(block).array((size,), _BYTE)
+
+
+class Hold(Peer):
+    decoder = Decoder[messages.FromContext](messages.FromContext)
+
+    def __init__(self, outpost: "Outpost", token: bytes) -> None:
+        super().__init__(outpost.loop, token)
+        self._outpost, self.pool = outpost, Pool(_Memory(outpost), _SPARE_BYTES)
+        self._lock = threading.Lock()
+        self._loaded: dict[int, Block] = {}  # by the id of a run, or of its fixed arrays
+        self._fixed: dict[int, tuple[Fixed, Block]] = {}
+        self._under_way: dict[int, tuple[Array, list[Block]]] = {}  # its targets, and its blocks
+        self._copying_out: set[int] = set()
+
+    def block_for(self, key: int, size: int) -> Block:
+        """From any thread."""
+        with self._lock:
+            if key not in self._loaded:
+                self._loaded[key] = self.pool.take(size)
+            return self._loaded[key]
+
+    def deliver(self, message: messages.ToContext, parcel: Parcel, data: memoryview) -> None:
+        if isinstance(message, messages.Run | messages.Move):
+            message.problem = parcel.problem
+            try:
+                if not message.problem:
+                    self._unpack(message, parcel, data)
+            except Error as error:
+                message.problem = messages.Problem.of(error)
+            self._loaded.pop(message.run, None)
+        elif isinstance(message, messages.ReleaseFixed):
+            self._fixed.pop(message.fixed, None)
+            self._loaded.pop(message.fixed, None)
+        self.send(message)
+
+    def receive(self, message: messages.FromContext) -> None:
+        data = memoryview(b"")
+        if isinstance(message, messages.Ran) and (held := self._under_way.pop(message.run, None)):
+            self._copying_out.discard(message.run)
+            if message.measured and len(held[0]) > INLINE_BYTES:
+                self._outpost.outbound[message.run] = held[0]
+            elif message.measured:
+                data = held[0].data
+        self._outpost.tell_bridge(self.token, message, data)
+
+    def on_exit(self, exit: messages.ContextExited) -> None:
+        """A copy that has come no farther than this machine must not pass for done."""
+        self.forget()
+        for held in (self._loaded, self._fixed, self._under_way):
+            held.clear()
+        self.pool.close()
+        for run in self._copying_out & exit.progress.keys():
+            exit.progress[run] = min(exit.progress[run], 1)
+
+    def _unpack(self, work: messages.Run | messages.Move, parcel: Parcel, data: memoryview) -> None:
+        sources, targets, blocks = parcel.sources or Area(), parcel.targets or Area(), []
+        if isinstance(work, messages.Run) and (fixed := work.launches[0].fixed):
+            if parcel.fixed:
+                block = self.block_for(fixed.id, parcel.fixed.size)
+                self._fixed[fixed.id] = freight.relocated(fixed, parcel.fixed, block.place), block
+            if fixed.id not in self._fixed:
+                raise Unavailable("The job's fixed arrays have not reached its machine.")
+            here, block = self._fixed[fixed.id]
+            work.launches = [replace(launch, fixed=here) for launch in work.launches]
+            blocks.append(block)
+        source, target = self.block_for(work.run, sources.size), self.pool.take(targets.size)
+        source.segment.memory[source.offset : source.offset + len(data)] = data
+        if isinstance(work, messages.Move):
+            work.source = work.source and _rehomed(work.source, source)
+            work.target = _rehomed(work.target, target)
+        elif sources.ranges or targets.ranges:
+            freight.relocate(work.jobs, sources, source.place, targets, target.place)
+        self._under_way[work.run] = bytes_of(target, targets.size), [*blocks, source]
+        if targets.size and (
+            isinstance(work, messages.Move) or work.launches[0].kernel == TRANSFER
+        ):
+            self._copying_out.add(work.run)
+
+
+def _rehomed(home: Home, block: Block) -> Home:
+    if not home.on_host:
+        return home
+    return replace(
+        home, slab=block.segment.number, slab_size=block.segment.size, offset=block.offset
+    )

@@ -1,0 +1,213 @@
+"""Stands in for a far context: it sends each run's arrays ahead of it, and fetches its results."""
+
+import mmap
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future
+from functools import partial
+from time import sleep
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import ray
+
+from gpusched.errors import Error, OutOfMemory, ProtocolError, Unavailable
+from gpusched.protocol import messages, remote, side, sockets
+from gpusched.protocol.codec import Decoder, encode
+from gpusched.protocol.jobs import ABANDONED, ARRAY, OFFSET_BITS, Home
+from gpusched.protocol.memory import create_segment
+from gpusched.ranges import Range
+from gpusched_client.markers import Array
+from gpusched_ray import freight
+from gpusched_ray.freight import INLINE_BYTES, Area, Parcel
+
+if TYPE_CHECKING:
+    from gpusched_ray.post import Post
+
+_PIECE_BYTES = 16 << 20
+_decoder = Decoder[messages.ToContext](messages.ToContext)
+Parts = list[tuple[int, Array]]  # each at its offset in an area
+Staging = list[tuple[Array, int]]  # a client's count of staged bytes, and what it must reach
+
+
+def _within(parts: Parts, start: int, end: int) -> Iterator[tuple[int, Array]]:
+    for offset, part in parts:
+        if offset < end and start < offset + len(part):
+            yield max(offset - start, 0), part[max(start - offset, 0) : end - offset]
+
+
+class _Belt:
+    """Keeps messages in order while threads move their arrays."""
+
+    def __init__(self, post: "Post") -> None:
+        self._post = post
+        self._waiting: deque[tuple[list[Future[None]], Callable[[Error | None], object]]] = deque()
+
+    def add(self, tasks: list[Callable[[], None]], then: Callable[[Error | None], object]) -> None:
+        futures = [self._post.threads.submit(task) for task in tasks]
+        self._waiting.append((futures, then))
+        for future in futures:
+            future.add_done_callback(lambda _: self._post.bridge.errands.add(self._advance))
+        self._advance()
+
+    def _advance(self) -> None:
+        while self._waiting and not self._post.is_lost:
+            if not all(future.done() for future in self._waiting[0][0]):
+                return
+            futures, then = self._waiting.popleft()
+            errors = [error for future in futures if (error := future.exception())]
+            if rays := [error for error in errors if not isinstance(error, Error)]:
+                self._post.lose(rays[0])
+            else:
+                then(next((error for error in errors if isinstance(error, Error)), None))
+
+
+class Line:
+    def __init__(self, post: "Post", token: bytes) -> None:
+        self._post, self._token, address = post, token, post.bridge.address
+        self._side = side.new_socket()
+        self._side.connect(side.side_path(address))
+        side.ask(self._side, messages.Hello(messages.VERSION, token))
+        self._daemon = sockets.connect(address, token)
+        post.bridge.watch(self._daemon, self._on_orders)
+        self._outward, self._inward = _Belt(post), _Belt(post)
+        self._segments: dict[int, mmap.mmap] = {}
+        self._fixed: set[int] = set()  # that the outpost has
+        self._awaited: dict[int, tuple[int, Parts]] = {}  # by run: its targets' size, and homes
+
+    def on_report(self, message: messages.FromContext, data: memoryview) -> None:
+        tasks: list[Callable[[], None]] = []
+        if isinstance(message, messages.Ran):
+            size, parts = self._awaited.pop(message.run, (0, []))
+            if message.measured:
+                message.measured = self._post.on_our_clock(message.measured)
+                if size <= INLINE_BYTES:
+                    self._post.write(parts, np.frombuffer(data, np.uint8))
+                else:
+                    starts = range(0, size, _PIECE_BYTES)
+                    tasks = [partial(self._fetch, message.run, parts, start) for start in starts]
+        self._inward.add(tasks, partial(self._report, message, bool(tasks)))
+
+    def close_after_reports(self, then: Callable[[], object]) -> None:
+        self._inward.add([], lambda _: then())
+        self._inward.add([], lambda _: self.close())
+
+    def close(self) -> None:
+        if self._post.lines.pop(self._token, None):
+            self._post.bridge.unwatch(self._daemon)
+            self._daemon.close(linger=1000)
+            self._side.close()
+            self._segments.clear()
+            self._awaited.clear()
+
+    def _report(self, message: messages.FromContext, was_fetched: bool, _: Error | None) -> None:
+        self._daemon.send(encode(message))
+        if was_fetched and isinstance(message, messages.Ran):
+            self._post.send(Parcel(b"", b"", fetched=message.run))
+
+    def _fetch(self, run: int, parts: Parts, start: int) -> None:
+        data = ray.get(self._post.actor.unload.remote(run, start, start + _PIECE_BYTES))
+        self._post.write(list(_within(parts, start, start + _PIECE_BYTES)), data)
+
+    def _on_orders(self) -> None:
+        while not self._daemon.closed and sockets.is_readable(self._daemon):
+            message = _decoder.decode(body := self._daemon.recv())
+            parcel, parts = Parcel(self._token, body), Parts()
+            tasks: list[Callable[[], None]] = []
+            if isinstance(message, messages.Unshare):
+                self._segments.pop(message.segment, None)
+                continue
+            if isinstance(message, messages.ReleaseFixed):
+                self._fixed.discard(message.fixed)
+            elif isinstance(message, messages.Run | messages.Move):
+                try:
+                    tasks, parts = self._pack(message, parcel)
+                except Error as error:
+                    parcel.problem = messages.Problem.of(error)
+                except (ValueError, LookupError, OverflowError) as error:
+                    malformed = ProtocolError(f"A job is malformed: {error!r}.")
+                    parcel.problem = messages.Problem.of(malformed)
+            self._outward.add(tasks, partial(self._dispatch, parcel, parts))
+
+    def _dispatch(self, parcel: Parcel, parts: Parts, error: Error | None) -> None:
+        if error:
+            parcel.problem = messages.Problem.of(error)
+        if parcel.problem and parcel.fixed:
+            self._fixed.clear()
+        self._post.send(parcel, b"".join([part.data for _, part in parts]))
+
+    def _pack(
+        self, work: messages.Run | messages.Move, parcel: Parcel
+    ) -> tuple[list[Callable[[], None]], Parts]:
+        """Gives what must be done first, and the bytes that go with the message."""
+        sources, targets = parcel.sources, parcel.targets = freight.areas(work)
+        staging, identity, tasks = Staging(), None, list[Callable[[], None]]()
+        if isinstance(work, messages.Move):
+            identity = (*sources.ranges, work.version)
+            for home in (work.source, work.target):
+                if home and home.on_host:
+                    self._map(home.slab, home)
+        else:
+            for job in work.jobs:
+                staging += self._staging(job.arrays, job.extras.arriving) if job.extras else ()
+        homes = self._parts(targets, freight.written(work, targets))
+        parts = self._parts(sources, sources.ranges)
+        fixed = work.launches[0].fixed if isinstance(work, messages.Run) else None
+        if fixed and fixed.id not in self._fixed:
+            area = parcel.fixed = freight.area_of_fixed(fixed)
+            kept, awaited = (
+                self._parts(area, area.ranges),
+                self._staging(fixed.arrays, fixed.arriving),
+            )
+            tasks += self._loads(fixed.id, area.size, kept, awaited, (*area.ranges, fixed.id))
+            self._fixed.add(fixed.id)
+        self._awaited[work.run] = targets.size, homes
+        if sources.size > INLINE_BYTES:
+            return tasks + self._loads(work.run, sources.size, parts, staging, identity), []
+        return tasks + [partial(self._await_staging, staging)] * bool(staging), parts
+
+    def _loads(
+        self, key: int, size: int, parts: Parts, staging: Staging, identity: Hashable | None
+    ) -> list[Callable[[], None]]:
+        def load(start: int) -> None:
+            self._await_staging(staging)
+            piece = [part for _, part in _within(parts, start, start + _PIECE_BYTES)]
+            shelf = self._post.bridge.shelf
+            stored = shelf.put((identity, start), piece) if identity else ray.put(piece)
+            if reason := ray.get(
+                self._post.actor.load.remote(self._token, key, size, start, stored)
+            ):
+                raise OutOfMemory(f"On {self._post.node}: {reason}")
+
+        return [partial(load, start) for start in range(0, size, _PIECE_BYTES)]
+
+    def _staging(self, arrays: bytes, arriving: Any) -> Staging:
+        return [
+            (
+                self._bytes(counter, counter + 8).view(np.int64),
+                before + ARRAY.unpack_from(arrays, row * ARRAY.size)[1],
+            )
+            for row, counter, before in arriving
+        ]
+
+    def _await_staging(self, staging: Staging) -> None:
+        for count, needed in staging:
+            while count[0] < needed:
+                if count[0] == ABANDONED or self._daemon.closed:
+                    raise Unavailable("The client was interrupted while it sent the job's arrays.")
+                sleep(0.0005)
+
+    def _parts(self, area: Area, ranges: list[Range]) -> Parts:
+        offsets = area.moved(np.array([start for start, _ in ranges], np.uint64), 0).tolist()
+        return [(at, self._bytes(*each)) for at, each in zip(offsets, ranges, strict=True)]
+
+    def _bytes(self, start: int, end: int) -> Array:
+        self._map(start >> OFFSET_BITS, None)
+        return np.frombuffer(remote.view(self._segments, start, end), np.uint8)
+
+    def _map(self, number: int, home: Home | None) -> None:
+        if number not in self._segments:
+            with side.fetched(self._side, number, home, create_segment) as (shared, file):
+                self._segments[number] = mmap.mmap(
+                    file, shared.size, mmap.MAP_SHARED | mmap.MAP_POPULATE
+                )

@@ -1,0 +1,157 @@
+"""One actor, as the bridge sees it: from asking Ray for it until it is lost or given back."""
+
+import contextlib
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from math import inf
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import ray
+import zmq
+from msgspec.structs import replace
+
+from gpusched.errors import Error
+from gpusched.protocol import keys, messages, sockets
+from gpusched.protocol.codec import Decoder, encode
+from gpusched.protocol.jobs import Measured
+from gpusched_client.markers import Array
+from gpusched_ray.actor import Actor
+from gpusched_ray.freight import Parcel
+from gpusched_ray.line import Line, Parts
+
+if TYPE_CHECKING:
+    from gpusched_ray.bridge import Bridge
+
+_THREADS = 6  # that move pieces at once
+_PROBE_BYTES, _DRIFT = 8 << 20, 1e-4
+_Actor: Any = ray.remote(Actor)
+_from_worker = Decoder[messages.FromWorker](messages.FromWorker)
+_from_context = Decoder[messages.FromContext](messages.FromContext)
+_for_worker = Decoder[messages.ToWorker](messages.ToWorker)
+
+
+class Post:
+    def __init__(self, bridge: "Bridge", number: int) -> None:
+        self.bridge, self.number, self._secret = bridge, number, keys.new_secret()
+        self.key, self.node, self._token = keys.public_of(self._secret), "", b""
+        self.threads, self.lines = ThreadPoolExecutor(_THREADS), dict[bytes, Line]()
+        self.is_granted = self.is_lost = self._is_near = False
+        self._daemon: sockets.Socket | None = None
+        self._writing, self._writers = threading.Condition(), 0
+        self._lag, self._lag_seen = inf, 0.0  # of its machine's clock
+        is_card = bridge.kind == "cuda"
+        needs = {"num_gpus": int(is_card), "num_cpus": int(not is_card)}
+        self.actor = _Actor.options(max_concurrency=_THREADS + 1, **needs).remote()
+        located = self.actor.locate.remote(bridge.address, messages.VERSION)
+        self._when(located.future(), self._on_located)
+
+    def start(self, token: bytes) -> None:
+        bridge, self._token = self.bridge, token
+        device = "cuda:0" if bridge.kind == "cuda" else "cpu"
+        orders = {"device": device, "frozen_seconds": int(bridge.config.frozen_time)}
+        if self._is_near:
+            ended = self.actor.serve_near.remote(token, bridge.address, orders)
+        else:
+            self._daemon = sockets.connect(bridge.address, token)
+            bridge.watch(self._daemon, partial(self._on_orders, self._daemon))
+            ended = self.actor.serve_far.remote(token, bridge.route_for(self._secret), orders)
+        self._when(ended.future(), self.lose)
+
+    def send(self, parcel: Parcel, data: bytes = b"") -> None:
+        try:
+            frames = self.key.encode(), encode(parcel), data
+            self.bridge.router.send_multipart(frames, zmq.DONTWAIT, copy=False)
+        except zmq.ZMQError:
+            self.bridge.errands.add(partial(self.lose, "its connection broke."))
+
+    def on_parcel(self, parcel: Parcel, data: memoryview) -> None:
+        if line := self.lines.get(parcel.token):
+            line.on_report(_from_context.decode(parcel.body), data)
+        elif parcel.token == self._token and self._daemon:
+            message, forward = (
+                _from_worker.decode(parcel.body),
+                partial(self._daemon.send, parcel.body),
+            )
+            if isinstance(message, messages.ContextExited) and message.token in self.lines:
+                self.lines[message.token].close_after_reports(forward)
+            else:
+                forward()
+
+    def write(self, parts: Parts, data: Array) -> None:
+        """Never once the daemon has been told of the loss, since the memory is then reused."""
+        with self._writing:
+            if self.is_lost:
+                return
+            self._writers += 1
+        try:
+            for offset, part in parts:
+                part[:] = data[offset : offset + len(part)]
+        finally:
+            with self._writing:
+                self._writers -= 1
+                self._writing.notify()
+
+    def on_our_clock(self, measured: Measured) -> Measured:
+        now = monotonic()
+        self._lag = lag = min(self._lag + _DRIFT * (now - self._lag_seen), now - measured.ended)
+        self._lag_seen = now
+        first, second, third = (each and each + lag for each in measured.began)
+        return replace(measured, ended=measured.ended + lag, began=(first, second, third))
+
+    def lose(self, reason: object, is_news: bool = True) -> None:
+        with self._writing:
+            if self.is_lost:
+                return
+            self.is_lost = True
+            self._writing.wait_for(lambda: not self._writers)
+        ray.kill(self.actor)
+        self.threads.shutdown(wait=False, cancel_futures=True)
+        for line in list(self.lines.values()):
+            line.close()
+        if self._daemon:
+            self.bridge.unwatch(self._daemon)
+            self._daemon.close()
+        self.bridge.on_lost(self, _last_line(reason) if is_news else None)
+
+    def _when(self, future: Future[Any], then: Any) -> None:
+        def on_done() -> None:
+            if not self.is_lost:
+                self.lose(error) if (error := future.exception()) else then(future.result())
+
+        future.add_done_callback(lambda _: self.bridge.errands.add(on_done))
+
+    def _on_located(self, place: tuple[str, str, bool]) -> None:
+        node, self.node, is_reached = place
+        self._is_near, self.is_granted = is_reached and node == self.bridge.node, True
+        self._when(self.threads.submit(self._time_the_way), self._on_timed)
+
+    def _time_the_way(self) -> tuple[float, float]:
+        def seconds(size: int) -> float:
+            data, start = np.ones(size, np.uint8), monotonic()
+            ray.get(self.actor.weigh.remote(data))
+            return monotonic() - start
+
+        if self._is_near:
+            return 0.0, 0.0
+        latency, bulk = (min(seconds(size) for _ in range(3)) for size in (1, _PROBE_BYTES))
+        return latency, bulk / _PROBE_BYTES
+
+    def _on_timed(self, way: tuple[float, float]) -> None:
+        self.bridge.tell_daemon(messages.Granted(self.number, self.node, self._is_near, *way))
+
+    def _on_orders(self, daemon: sockets.Socket) -> None:
+        while sockets.is_readable(daemon):
+            if isinstance(
+                message := _for_worker.decode(body := daemon.recv()), messages.StartContext
+            ):
+                with contextlib.suppress(Error, OSError):  # the daemon has given it up meanwhile
+                    self.lines[message.token] = Line(self, message.token)
+            self.send(Parcel(self._token, body))
+
+
+def _last_line(reason: object) -> str:
+    """Ray's errors end with their cause."""
+    return (str(reason).strip().splitlines() or [type(reason).__name__])[-1][:500]

@@ -1,11 +1,10 @@
 """Prints gpusched's speed beside that of whichever of CuPy, Ray and Dask are installed."""
 
 import argparse
-import json
-import subprocess
 import sys
 from importlib.util import find_spec
 
+from benchmarks.measure import measure, shown
 from benchmarks.rows import ROWS, START, Row
 from gpusched.config import has_cards
 
@@ -20,24 +19,6 @@ SYSTEMS = {
 }
 SCHEDULERS = ("ray", "ray_graph", "dask")
 Figures = dict[str, dict[str, float]]  # by system, then by row
-
-
-def measure(name: str, devices: list[str], rows: list[Row], budget: float) -> dict[str, float]:
-    orders = json.dumps([name, devices, [row.key for row in rows], budget])
-    command = [sys.executable, "-m", "benchmarks.measure", orders]
-    done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
-    if done.returncode and name == "gpusched":
-        sys.exit("gpusched failed.")
-    if done.returncode:
-        print(f"{name} failed, so its column is incomplete.", file=sys.stderr)
-    return dict(json.loads(line) for line in done.stdout.splitlines() if line.startswith('["'))
-
-
-def shown(value: float | None, unit: str) -> str:
-    if value is None:
-        return ""
-    digits = 0 if value >= 100 else 1 if value >= 3 else 2
-    return f"{value:,.{digits}f} {unit}".replace(" /", "/")
 
 
 def line(row: Row, figures: Figures, on_card: bool) -> list[str]:

@@ -14,9 +14,9 @@ from gpusched.protocol.spinning import CORES
 _JOB_SECONDS = 0.001  # too long to be batched, so each job is placed by itself
 
 
-def scheduling_cost(jobs: int, clients: int, workers: int) -> float:
+def scheduling_cost(jobs: int, clients: int, workers: int, seconds: float = _JOB_SECONDS) -> float:
     """Microseconds a job, in the state machine and its simulation, with that many queued."""
-    simulation = Simulation([_JOB_SECONDS] * workers)
+    simulation = Simulation([seconds] * workers)
     for client in range(clients):
         simulation.join(client)
     start = perf_counter()
@@ -84,6 +84,9 @@ def main() -> None:
     for size in ((1_000_000, 1, 1), (20_000, 200, 1), (20_000, 1, 256), (1_000_000, 200, 256)):
         ratio = scheduling_cost(*size) / base
         print("{:,} jobs, {} clients, {} workers".format(*size), f"cost {ratio:.2f}x that")
+    for workers in (256, 1024):
+        single, batched = (1e6 / scheduling_cost(300_000, 1, workers, s) for s in (0.01, 1e-5))
+        print(f"{workers:,} workers: {single:,.0f} jobs/s, or {batched:,.0f} tiny ones in batches")
     gc.enable()
     print(f"A queued job: {bytes_a_queued_job():.0f} bytes")
     print(f"Simulated devices of speeds 1:3 finish {uneven_finish():.1f}% after the ideal")

@@ -21,15 +21,12 @@ class System(cupy.System):
     def __init__(self, devices: list[str]) -> None:
         super().__init__(devices)
         cards = int(self.on_card)
-        ray.init(
-            "local",
-            num_cpus=2,
-            num_gpus=cards,
-            include_dashboard=False,
-            logging_level="ERROR",
-            _node_ip_address="127.0.0.1",
-        )
-        self.actor = ray.remote(num_gpus=cards)(Actor).remote()
+        own = {"num_cpus": 2, "num_gpus": cards, "_node_ip_address": "127.0.0.1"}
+        if address := os.environ.get("RAY_ADDRESS"):
+            ray.init(address, logging_level="ERROR")
+        else:
+            ray.init("local", include_dashboard=False, logging_level="ERROR", **own)
+        self.actor = ray.remote(num_gpus=cards, num_cpus=1)(Actor).remote()
 
     def start(self, request: tuple[Any, ...], after: Any = None) -> Any:
         return self.actor.apply.remote(request)

@@ -91,7 +91,11 @@ class Launch(Struct, frozen=True, eq=False):
             kernel = self.kernel.with_lines() if debug else self.kernel
             changes |= {"debug": bool(debug), "kernel": kernel.number}
         if device is not None:
-            index = whole_number("device", device, len(self.kernel.client.known_devices) - 1)
+            client = self.kernel.client
+            known = client.known_devices
+            if device not in range(len(known)) or not known[int(device)].target:
+                known = client.devices()  # it may just have joined
+            index = whole_number("device", device, len(known) - 1)
             if reason := self.kernel.why_not(index, self.grid, self.block, described.shared):
                 raise LaunchError(reason)
             changes["devices"] = (index,)

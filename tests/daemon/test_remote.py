@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import gpusched as gs
+from benchmarks.nodes import ip
 from support import Service, command, eventually, floats, free_port, program, saxpy_over
 
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from gpusched.protocol.jobs import ALIGNMENT, ARRAY, OFFSET_BITS, Fixed, Home, Job
+from gpusched.protocol.jobs import ALIGNMENT, ARRAY, Fixed, Home, Job
 from gpusched.protocol.messages import Move, Problem, Run
 from gpusched.ranges import Range
 
@@ -74,9 +74,8 @@ def _sizes(rows: NDArray[np.void]) -> Places:
 
 
 def _area_of(home: Home | None) -> Area:
-    if not (home and home.on_host):
-        return Area()
-    return Area([(start := home.slab << OFFSET_BITS | home.offset, start + home.size)])
+    """A slab has no places, so this is within it."""
+    return Area([(home.offset, home.offset + home.size)] if home and home.on_host else [])
 
 
 def areas(work: Run | Move) -> tuple[Area, Area]:
@@ -94,14 +93,14 @@ def area_of_fixed(fixed: Fixed) -> Area:
     return Area.covering(rows["source"], _sizes(rows))
 
 
-def written(work: Run | Move, targets: Area) -> list[Range]:
+def written(run: Run, targets: Area) -> list[Range]:
     """A shard leaves the halos in its windows to its neighbours."""
-    if isinstance(work, Move) or not ((extras := work.jobs[0].extras) and extras.shard):
+    if not ((extras := run.jobs[0].extras) and extras.shard):
         return targets.ranges
     windows = (window for window in extras.shard.windows if not window.resident)
     return [
         (row[3] + window.own[0] - window.start, row[3] + window.own[1] - window.start)
-        for window, row in zip(windows, ARRAY.iter_unpack(work.jobs[0].arrays), strict=False)
+        for window, row in zip(windows, ARRAY.iter_unpack(run.jobs[0].arrays), strict=False)
         if row[3] and window.own[0] < window.own[1]
     ]
 

@@ -143,15 +143,13 @@ class Line:
         sources, targets = parcel.sources, parcel.targets = freight.areas(work)
         staging, identity, tasks = Staging(), None, list[Callable[[], None]]()
         if isinstance(work, messages.Move):
-            identity = (*sources.ranges, work.version)
-            for home in (work.source, work.target):
-                if home and home.on_host:
-                    self._map(home.slab, home)
+            identity = work.source, work.version
+            parts, homes = self._parts_of(work.source), self._parts_of(work.target)
         else:
+            parts = self._parts(sources, sources.ranges)
+            homes = self._parts(targets, freight.written(work, targets))
             for job in work.jobs:
                 staging += self._staging(job.arrays, job.extras.arriving) if job.extras else ()
-        homes = self._parts(targets, freight.written(work, targets))
-        parts = self._parts(sources, sources.ranges)
         fixed = work.launches[0].fixed if isinstance(work, messages.Run) else None
         if fixed and fixed.id not in self._fixed:
             area = parcel.fixed = freight.area_of_fixed(fixed)
@@ -200,6 +198,12 @@ class Line:
     def _parts(self, area: Area, ranges: list[Range]) -> Parts:
         offsets = area.moved(np.array([start for start, _ in ranges], np.uint64), 0).tolist()
         return [(at, self._bytes(*each)) for at, each in zip(offsets, ranges, strict=True)]
+
+    def _parts_of(self, home: Home | None) -> Parts:
+        if not (home and home.on_host):
+            return []
+        self._map(home.slab, home)
+        return [(0, np.frombuffer(self._segments[home.slab], np.uint8, home.size, home.offset))]
 
     def _bytes(self, start: int, end: int) -> Array:
         self._map(start >> OFFSET_BITS, None)

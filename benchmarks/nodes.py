@@ -5,6 +5,7 @@ Each has a network namespace of its own, with no way out: a Ray head probes for 
 
 import contextlib
 import os
+import secrets
 import shutil
 import signal
 import subprocess
@@ -13,7 +14,7 @@ import tempfile
 from pathlib import Path
 from time import sleep
 
-_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0"}
+_SETTINGS = "RAY_USAGE_STATS_ENABLED=0", "RAY_AUTH_MODE=token"
 _LEAN = ("--block", "--disable-usage-stats", "--min-worker-port=0", "--max-worker-port=0")
 
 
@@ -42,6 +43,7 @@ class Cluster:
     def __init__(self, store_bytes: int = 300 << 20, **head: int) -> None:
         self._folder = tempfile.TemporaryDirectory(dir="/tmp", prefix="r")
         self._name, self._store_bytes = Path(self._folder.name).name, store_bytes
+        Path(self._folder.name, "token").write_text(secrets.token_hex(32))
         self._nodes: list[subprocess.Popen[str]] = []
         if not ip(f"netns add {self._name}0"):
             raise NoNamespaces("It needs `ip`, and the right to make network namespaces.")
@@ -51,7 +53,11 @@ class Cluster:
             ip(f"-n {self._name}0 link set {link} up")
         self.address = f"{self.host(0)}:6379"
         own = "--head", "--port=6379", "--include-dashboard=false"
-        self._start(*own, f"--temp-dir={self._folder.name}", **head)
+        try:
+            self._start(*own, f"--temp-dir={self._folder.name}", **head)
+        except BaseException:
+            self.__exit__()
+            raise
 
     def __enter__(self) -> "Cluster":
         return self
@@ -67,7 +73,8 @@ class Cluster:
 
     def prefix(self, node: int = 0) -> list[str]:
         """For a command that runs there."""
-        return ["ip", "netns", "exec", f"{self._name}{node}"]
+        token = f"RAY_AUTH_TOKEN_PATH={self._folder.name}/token"
+        return ["ip", "netns", "exec", f"{self._name}{node}", "env", *_SETTINGS, token]
 
     def add(self, cpus: int = 0, gpus: int = 0) -> int:
         node = len(self._nodes)
@@ -107,7 +114,6 @@ class Cluster:
             self._nodes.append(
                 subprocess.Popen(
                     self.prefix(node) + words,
-                    env=os.environ | _ENVIRONMENT,
                     stdout=file,
                     stderr=file,
                     text=True,

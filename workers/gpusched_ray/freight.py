@@ -11,8 +11,6 @@ from gpusched.protocol.jobs import ALIGNMENT, ARRAY, Fixed, Home, Job
 from gpusched.protocol.messages import Move, Problem, Run
 from gpusched.ranges import Range
 
-# Up to this, an area travels with its message, since a call through Ray takes milliseconds.
-INLINE_BYTES = 2 << 20
 _ROW = np.dtype(
     {
         "names": ["size", "source", "target", "guard", "has_room"],
@@ -59,6 +57,7 @@ class Parcel(Struct, array_like=True):
     sources: Area | None = None
     targets: Area | None = None
     fixed: Area | None = None  # unless the outpost has it already
+    most_inline: int = 0  # bytes of an area that travel with its message
     problem: Problem | None = None
     fetched: int = 0  # in place of a message: the bridge has this run's results
 

@@ -2,7 +2,7 @@
 
 import mmap
 import threading
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -17,7 +17,7 @@ from gpusched_client.link import Link
 from gpusched_client.markers import Array
 from gpusched_client.pool import Block, Owner, Pool
 from gpusched_ray import freight
-from gpusched_ray.freight import INLINE_BYTES, Area, Parcel
+from gpusched_ray.freight import Area, Parcel
 
 if TYPE_CHECKING:
     from gpusched_ray.outpost import Outpost
@@ -47,6 +47,13 @@ def bytes_of(block: Block, size: int) -> Array:
     return Owner(block).array((size,), _BYTE)
 
 
+class _UnderWay(NamedTuple):
+    targets: Array
+    is_inline: bool
+    only_copies: bool
+    sources: list[Block]
+
+
 class Hold(Peer):
     decoder = Decoder[messages.FromContext](messages.FromContext)
 
@@ -56,8 +63,7 @@ class Hold(Peer):
         self._lock = threading.Lock()
         self._loaded: dict[int, Block] = {}  # by the id of a run, or of its fixed arrays
         self._fixed: dict[int, tuple[Fixed, Block]] = {}
-        self._under_way: dict[int, tuple[Array, list[Block]]] = {}  # its targets, and its blocks
-        self._copying_out: set[int] = set()
+        self._under_way: dict[int, _UnderWay] = {}
 
     def block_for(self, key: int, size: int) -> Block:
         """From any thread."""
@@ -83,21 +89,21 @@ class Hold(Peer):
     def receive(self, message: messages.FromContext) -> None:
         data = memoryview(b"")
         if isinstance(message, messages.Ran) and (held := self._under_way.pop(message.run, None)):
-            self._copying_out.discard(message.run)
-            if message.measured and len(held[0]) > INLINE_BYTES:
-                self._outpost.outbound[message.run] = held[0]
+            if message.measured and not held.is_inline:
+                self._outpost.outbound[message.run] = held.targets
             elif message.measured:
-                data = held[0].data
+                data = held.targets.data
         self._outpost.tell_bridge(self.token, message, data)
 
     def on_exit(self, exit: messages.ContextExited) -> None:
         """A copy that has come no farther than this machine must not pass for done."""
         self.forget()
+        for run, under_way in self._under_way.items():
+            if under_way.only_copies and len(under_way.targets) and run in exit.progress:
+                exit.progress[run] = min(exit.progress[run], 1)
         for held in (self._loaded, self._fixed, self._under_way):
             held.clear()
         self.pool.close()
-        for run in self._copying_out & exit.progress.keys():
-            exit.progress[run] = min(exit.progress[run], 1)
 
     def _unpack(self, work: messages.Run | messages.Move, parcel: Parcel, data: memoryview) -> None:
         sources, targets, blocks = parcel.sources or Area(), parcel.targets or Area(), []
@@ -117,11 +123,12 @@ class Hold(Peer):
             work.target = _rehomed(work.target, target)
         elif sources.ranges or targets.ranges:
             freight.relocate(work.jobs, sources, source.place, targets, target.place)
-        self._under_way[work.run] = bytes_of(target, targets.size), [*blocks, source]
-        if targets.size and (
-            isinstance(work, messages.Move) or work.launches[0].kernel == TRANSFER
-        ):
-            self._copying_out.add(work.run)
+        self._under_way[work.run] = _UnderWay(
+            bytes_of(target, targets.size),
+            targets.size <= parcel.most_inline,
+            isinstance(work, messages.Move) or work.launches[0].kernel == TRANSFER,
+            [*blocks, source],
+        )
 
 
 def _rehomed(home: Home, block: Block) -> Home:

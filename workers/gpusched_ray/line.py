@@ -19,15 +19,23 @@ from gpusched.protocol.memory import create_segment
 from gpusched.ranges import Range
 from gpusched_client.markers import Array
 from gpusched_ray import freight
-from gpusched_ray.freight import INLINE_BYTES, Area, Parcel
+from gpusched_ray.freight import Area, Parcel
 
 if TYPE_CHECKING:
     from gpusched_ray.post import Post
 
-_PIECE_BYTES = 16 << 20
+_PIECES, _LEAST_PIECE, _LARGEST_PIECE = 6, 2 << 20, 16 << 20
+# Ray takes milliseconds for any object, but scales with the nodes, unlike the one socket.
+_INLINE_BYTES, _INLINE_BYTES_WHEN_IDLE = 2 << 20, 8 << 20
 _decoder = Decoder[messages.ToContext](messages.ToContext)
 Parts = list[tuple[int, Array]]  # each at its offset in an area
 Staging = list[tuple[Array, int]]  # a client's count of staged bytes, and what it must reach
+
+
+def _pieces(size: int) -> list[Range]:
+    """Several, so that storing, crossing and copying overlap."""
+    step = min(max(-(-size // _PIECES), _LEAST_PIECE), _LARGEST_PIECE)
+    return [(start, start + step) for start in range(0, size, step)]
 
 
 def _within(parts: Parts, start: int, end: int) -> Iterator[tuple[int, Array]]:
@@ -81,11 +89,10 @@ class Line:
             size, parts = self._awaited.pop(message.run, (0, []))
             if message.measured:
                 message.measured = self._post.on_our_clock(message.measured)
-                if size <= INLINE_BYTES:
+                if size <= len(data):
                     self._post.write(parts, np.frombuffer(data, np.uint8))
                 else:
-                    starts = range(0, size, _PIECE_BYTES)
-                    tasks = [partial(self._fetch, message.run, parts, start) for start in starts]
+                    tasks = [partial(self._fetch, message.run, parts, *p) for p in _pieces(size)]
         self._inward.add(tasks, partial(self._report, message, bool(tasks)))
 
     def close_after_reports(self, then: Callable[[], object]) -> None:
@@ -105,9 +112,9 @@ class Line:
         if was_fetched and isinstance(message, messages.Ran):
             self._post.send(Parcel(b"", b"", fetched=message.run))
 
-    def _fetch(self, run: int, parts: Parts, start: int) -> None:
-        data = ray.get(self._post.actor.unload.remote(run, start, start + _PIECE_BYTES))
-        self._post.write(list(_within(parts, start, start + _PIECE_BYTES)), data)
+    def _fetch(self, run: int, parts: Parts, start: int, end: int) -> None:
+        data = ray.get(self._post.actor.unload.remote(run, start, end))
+        self._post.write(list(_within(parts, start, end)), data)
 
     def _on_orders(self) -> None:
         while not self._daemon.closed and sockets.is_readable(self._daemon):
@@ -141,6 +148,8 @@ class Line:
     ) -> tuple[list[Callable[[], None]], Parts]:
         """Gives what must be done first, and the bytes that go with the message."""
         sources, targets = parcel.sources, parcel.targets = freight.areas(work)
+        is_idle = not self._awaited and isinstance(work, messages.Run)
+        parcel.most_inline = _INLINE_BYTES_WHEN_IDLE if is_idle else _INLINE_BYTES
         staging, identity, tasks = Staging(), None, list[Callable[[], None]]()
         if isinstance(work, messages.Move):
             identity = work.source, work.version
@@ -160,16 +169,16 @@ class Line:
             tasks += self._loads(fixed.id, area.size, kept, awaited, (*area.ranges, fixed.id))
             self._fixed.add(fixed.id)
         self._awaited[work.run] = targets.size, homes
-        if sources.size > INLINE_BYTES:
+        if sources.size > parcel.most_inline:
             return tasks + self._loads(work.run, sources.size, parts, staging, identity), []
         return tasks + [partial(self._await_staging, staging)] * bool(staging), parts
 
     def _loads(
         self, key: int, size: int, parts: Parts, staging: Staging, identity: Hashable | None
     ) -> list[Callable[[], None]]:
-        def load(start: int) -> None:
+        def load(start: int, end: int) -> None:
             self._await_staging(staging)
-            piece = [part for _, part in _within(parts, start, start + _PIECE_BYTES)]
+            piece = [part for _, part in _within(parts, start, end)]
             shelf = self._post.bridge.shelf
             stored = shelf.put((identity, start), piece) if identity else ray.put(piece)
             if reason := ray.get(
@@ -177,7 +186,7 @@ class Line:
             ):
                 raise OutOfMemory(f"On {self._post.node}: {reason}")
 
-        return [partial(load, start) for start in range(0, size, _PIECE_BYTES)]
+        return [partial(load, *piece) for piece in _pieces(size)]
 
     def _staging(self, arrays: bytes, arriving: Any) -> Staging:
         return [

@@ -13,9 +13,11 @@ from benchmarks.systems import gpusched
 
 class System(gpusched.System):
     def __init__(self, devices: list[str], settings: str = "") -> None:
+        """Unless the settings name a cache_dir, the cache starts empty."""
         self._cache = tempfile.TemporaryDirectory()
         address, config = f"ipc://{self._cache.name}/socket", Path(self._cache.name, "config.toml")
-        config.write_text(f"{address=}\n{devices=}\ncache_dir={self._cache.name!r}\n{settings}")
+        settings += f"\ncache_dir={self._cache.name!r}" * ("cache_dir" not in settings)
+        config.write_text(f"{address=}\n{devices=}\n{settings}")
         serve = [sys.executable, "-m", "gpusched_cli", "serve", "--config", str(config)]
         self._daemon = subprocess.Popen(serve)
         while self._daemon.poll() is None:

@@ -86,7 +86,7 @@ class Cluster:
                 client.list_devices(0)
 
     def review_start(self) -> None:
-        if not (self.fleet.awaits_cluster and self._capacity):
+        if not self.fleet.awaits_cluster:
             return
         now, settings = monotonic(), self._settings
         tried = sum(worker.status.state != "starting" for worker in self._posts.values())
@@ -95,7 +95,10 @@ class Cluster:
         if tried >= max(self._wanted, 1) or has_enough or (is_overdue and tried):
             self.fleet.awaits_cluster = False
             self.fleet.on_settled(0)
-        elif is_overdue:
+        elif is_overdue and not self._capacity:
+            error = f"Ray at {settings.address} has not answered in {settings.wait_time:g} s."
+            self._fail_start(Unavailable(error))
+        elif is_overdue and self._capacity:
             unit = "GPU" if self.kind == "cuda" else "CPU"
             self._fail_start(
                 Unavailable(

@@ -97,8 +97,12 @@ class Work:
         """`ended` has just been reached. `starts` has one for each of STAGES that it had."""
         clock = self.shared.clock
         end = clock.notice(ended, self.lane.events)
-        first, second, third = [0.0 if each is None else clock.time_of(each) for each in starts]
-        began = first, second, third
+        first, second, third = starts
+        began = (
+            0.0 if first is None else clock.time_of(first),
+            0.0 if second is None else clock.time_of(second),
+            0.0 if third is None else clock.time_of(third),
+        )
         return Measured(end, upload, download, kernels, self.printed(), began, self.lane.number)
 
     def follow(self, runs: list[int]) -> Steps[None]:

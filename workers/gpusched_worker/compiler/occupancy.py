@@ -12,6 +12,8 @@ from gpusched_worker.compiler import nvrtc, toolkit
 
 # Threads, and KiB of shared memory, that one multiprocessor holds (CUDA programming guide).
 _PROCESSORS = {
+    **dict.fromkeys((50, 60), (2048, 64)),
+    **dict.fromkeys((52, 61, 70), (2048, 96)),
     75: (1024, 64),
     80: (2048, 164),
     87: (1536, 164),

@@ -10,8 +10,8 @@ from gpusched.errors import Unavailable
 from gpusched.protocol.devices import DeviceInfo, Limits, Traits
 from gpusched_worker.cuda.calls import checked, describe
 
-_OLDEST_DRIVER = 13_000
-OLD_DRIVER_FIX = "Install driver 580 or later."
+_BINDINGS = driver.CUDA_VERSION // 1000  # whose major version the driver must support
+OLD_DRIVER_FIX = "Install driver 580 or later, or for 525 and later: pip install 'gpusched[cu12]'"
 _FIXES = {
     34: "Take the toolkit's stubs folder out of LD_LIBRARY_PATH.",
     100: "Check CUDA_VISIBLE_DEVICES, and that nvidia-smi lists a card.",
@@ -50,7 +50,7 @@ def start_driver() -> int:
 
 def open_card(name: str) -> Any:
     """By its CUDA index or its UUID. Its context becomes this thread's."""
-    if (version := start_driver()) < _OLDEST_DRIVER:
+    if (version := start_driver()) // 1000 < _BINDINGS:
         raise Unavailable(f"its driver is for CUDA {version // 1000}. {OLD_DRIVER_FIX}")
     cards = _visible_cards()
     for index, card in enumerate(cards):

@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 
 .PHONY: demo test lint bench
 
-demo: $(VENV)/.installed  ## Run the examples: on the GPUs, else on the CPU device
+demo: $(VENV)/.examples  ## Run the examples: on the GPUs, else on the CPU device
 	$(BIN)/python examples/average.py
 	$(BIN)/python examples/sine_integral.py
 	$(BIN)/python examples/nbody.py
@@ -15,19 +15,19 @@ demo: $(VENV)/.installed  ## Run the examples: on the GPUs, else on the CPU devi
 	$(BIN)/python examples/greyscale.py --output $(VENV)/grey.png
 	$(BIN)/python examples/bit_errors.py --output $(VENV)/bit_errors.png
 
-test: $(VENV)/.installed
+test: $(VENV)/.dev
 	$(BIN)/python -m pytest
 
-lint: $(VENV)/.installed
+lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.installed  ## With whichever of CuPy, Ray and Dask are installed
+bench: $(VENV)/.examples  ## With whichever of CuPy, Ray and Dask are installed
 	$(BIN)/python -m benchmarks
 
-$(VENV)/.installed: pyproject.toml
+$(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@

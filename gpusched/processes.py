@@ -12,6 +12,8 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
+from gpusched.linux import libc, pidfd_open
+
 _ORDERS = "GPUSCHED_ORDERS"  # not an argument, because other users can read those
 _SET_PARENT_DEATH_SIGNAL = 1
 
@@ -32,7 +34,7 @@ def spawn(
         "PYTHONPATH": os.pathsep.join([*path, *filter(None, [os.environ.get("PYTHONPATH")])]),
     }
     return subprocess.Popen(
-        [*under, sys.executable, "-P", "-m", module],
+        [*under, sys.executable, "-P", "-Wignore::ResourceWarning", "-m", module],
         env={k: v for k, v in os.environ.items() if k != "NOTIFY_SOCKET"} | environment,
         stdin=subprocess.DEVNULL,
         stdout=stderr if under else subprocess.DEVNULL,
@@ -49,7 +51,7 @@ def take_orders() -> dict[str, Any]:
 
 def die_with(parent: int) -> None:
     """Even while a kernel spins. It holds for a parent that spawned from its main thread."""
-    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
+    libc().prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:
         sys.exit()
 
@@ -77,7 +79,7 @@ def stop(children: list[subprocess.Popen[bytes]], seconds: float) -> None:
 
 def await_exit(pid: int, seconds: float) -> None:
     with contextlib.suppress(ProcessLookupError):
-        exited, poller = os.pidfd_open(pid), select.poll()
+        exited, poller = pidfd_open(pid), select.poll()
         poller.register(exited, select.POLLIN)
         poller.poll(1000 * seconds)
         os.close(exited)

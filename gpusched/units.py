@@ -54,6 +54,6 @@ def size_text(size: float) -> str:
 
 def duration_text(seconds: float) -> str:
     for unit, length in (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1), ("ms", 1e-3)):
-        if seconds >= length * (2 if length > 1 else 1):
+        if seconds >= length * (2 if length > 1 else 0.9995):  # which rounds to 1
             return f"{seconds / length:.3g} {unit}"
     return f"{seconds * 1e6:.0f} µs"

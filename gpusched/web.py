@@ -27,6 +27,9 @@ class _Handler(BaseHTTPRequestHandler):
     server: "WebServer"
     timeout = 10
 
+    def do_HEAD(self) -> None:
+        self.do_GET()
+
     def do_GET(self) -> None:
         page = self.server.answer(self.path.partition("?")[0])
         with contextlib.suppress(ConnectionError):
@@ -34,7 +37,7 @@ class _Handler(BaseHTTPRequestHandler):
             for header in (_HEADERS | {"Content-Type": f"{page.kind}; charset=utf-8"}).items():
                 self.send_header(*header)
             self.end_headers()
-            self.wfile.write(page.body)
+            self.wfile.write(page.body * (self.command == "GET"))
 
     def log_message(self, *_: Any) -> None:
         pass

@@ -1,8 +1,9 @@
 """`gpusched burn`: memory patterns and known answers in turn, so that both meet a hot card."""
 
+import contextlib
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
 from functools import cache
 from itertools import accumulate, count
 from pathlib import Path
@@ -19,7 +20,7 @@ from gpusched.units import size_text
 KERNELS = Path(__file__).with_name("checks.cu")
 _SEEDS, _STEPS, _THREADS = 1024, 256, 256
 _PIECE_BYTES, _MARGIN_BYTES, _CPU_BYTES = 1 << 30, 2 << 30, 64 << 20
-_JOB_SECONDS, _JOBS_A_ROUND = 0.05, 10  # short, for other users and for a display's watchdog
+_JOB_SECONDS, _JOBS_A_ROUND = 0.01, 50  # short, for other users and for a display's watchdog
 
 
 class WrongBit(Exception):
@@ -60,8 +61,13 @@ def answers() -> Any:
     return z.view(np.uint64) ^ hashes
 
 
+def _has_failed(job: gs.Job) -> bool:
+    return job.done() and (job.cancelled() or job.exception() is not None)
+
+
 class Burn:
     def __init__(self, client: gs.Client, device: int, size: int) -> None:
+        self._client, self._device = client, device
         grid = filling_grid(client.known_devices[device])
         self._fill, self._verify, self._orbit = (
             client.kernel(KERNELS, name)[grid].options(device=device, name="burn")
@@ -74,12 +80,12 @@ class Burn:
         self.checked = 0
 
     def write(self, round: int) -> None:
-        for job in [self._fill.submit(*piece, round) for piece in self._pieces()]:
-            job.result()
+        self._await([self._fill.submit(*piece, round) for piece in self._pieces()])
 
     def read(self, round: int) -> None:
-        for job in [self._verify.submit(*piece, round, gs.out(3)) for piece in self._pieces()]:
-            wrong, index, bits = job.result()["report"].tolist()
+        jobs = [self._verify.submit(*piece, round, gs.out(3)) for piece in self._pieces()]
+        for result in self._await(jobs):
+            wrong, index, bits = result["report"].tolist()
             if wrong:
                 raise WrongBit(
                     f"its memory gave wrong bits: {bits:#018x} at byte {8 * index:,} of the test. "
@@ -88,16 +94,30 @@ class Burn:
 
     def compute(self, jobs: int) -> None:
         arguments = self.answers, _SEEDS, _STEPS, self._repeats, gs.out(3)
-        for result in [self._orbit.submit(*arguments) for _ in range(jobs)]:
-            wrong, thread, bits = result.result()["report"].tolist()
+        for result in self._await([self._orbit.submit(*arguments) for _ in range(jobs)]):
+            wrong, thread, bits = result["report"].tolist()
             if wrong:
                 raise WrongBit(
                     f"its arithmetic gave wrong bits: {bits:#018x} in thread {thread:,}. "
                     f"Wrong answers: {wrong:,}."
                 )
         self.checked += jobs * self._repeats * self._orbit.grid[0] * self._orbit.block[0]
-        if (seconds := result.result().timings.kernel) > 0:
+        if (seconds := result.timings.kernel) > 0:
             self._repeats = max(int(self._repeats * min(_JOB_SECONDS / seconds, 100)), 1)
+
+    def _await(self, jobs: list[gs.Job]) -> list[gs.Result]:
+        """They are tied to the device, and would wait for as long as that is out of use."""
+        try:
+            while wait(jobs, 1, FIRST_EXCEPTION).not_done and not any(map(_has_failed, jobs)):
+                if (state := self._client.devices()[self._device].state) != "ready":
+                    raise gs.Unavailable(f"it is {state}.")
+            return [job.result() for job in jobs]
+        except CancelledError:
+            raise gs.Unavailable("its jobs were cancelled.") from None
+        finally:
+            for job in reversed(jobs):
+                if not job.cancel():
+                    job.exception()
 
     def _pieces(self) -> Iterator[tuple[gs.DeviceArray, int, int]]:
         return ((p, p.size, first) for p, first in zip(self.pieces, self._firsts, strict=False))
@@ -126,15 +146,13 @@ def _burn_one(
         sensors = client.activity().sensors[index]
         hottest = max(hottest, (sensors and sensors.temperature) or 0)
         burn.read(round)
-        if stop.is_set() or (round and monotonic() > deadline):
+        if stop.is_set() or (round and not monotonic() < deadline):
             break
     heat = f", at up to {hottest} °C" * bool(hottest)
     return f"{round + 1} patterns in {size_text(size)}, and {burn.checked:,} known answers{heat}."
 
 
-def _quarantine(client: gs.Client, index: int, reason: str, is_shared: bool) -> str:
-    if not is_shared:
-        return "No daemon is running to quarantine it, so hide it with CUDA_VISIBLE_DEVICES."
+def _quarantine(client: gs.Client, index: int, reason: str) -> str:
     try:
         client.quarantine(index, reason)
     except gs.Denied:
@@ -142,9 +160,7 @@ def _quarantine(client: gs.Client, index: int, reason: str, is_shared: bool) -> 
     return f"It is quarantined until `gpusched resume {index}`."
 
 
-def burn_all(
-    client: gs.Client, chosen: list[int] | None, seconds: float, is_shared: bool
-) -> list[Outcome]:
+def burn_all(client: gs.Client, chosen: list[int] | None, seconds: float) -> list[Outcome]:
     devices, stop = client.devices(), threading.Event()
     if chosen and max(chosen) >= len(devices):
         raise gs.Unavailable(f"There is no device {max(chosen)}. They are 0 to {len(devices) - 1}.")
@@ -162,13 +178,14 @@ def burn_all(
             outcome.grade = "passed"
         except (WrongBit, gs.KernelFault) as error:  # these kernels crash only on a bad card
             outcome.grade = "FAILED"
-            outcome.detail = f"{error} {_quarantine(client, index, str(error), is_shared)}"
+            outcome.detail = f"{error} {_quarantine(client, index, str(error))}"
         except gs.Error as error:
-            outcome.detail = f"{type(error).__name__}: {error}"
+            outcome.detail = str(error)
         return outcome
 
     with ThreadPoolExecutor(len(sizes) or 1) as threads:
-        try:
-            return list(threads.map(judge, sizes))
-        finally:
-            stop.set()
+        outcomes = [threads.submit(judge, index) for index in sizes]
+        with contextlib.suppress(KeyboardInterrupt):  # what has been tested so far still counts
+            wait(outcomes)
+        stop.set()
+        return [outcome.result() for outcome in outcomes]

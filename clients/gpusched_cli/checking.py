@@ -37,9 +37,7 @@ def burn(
     from gpusched_cli.burning import burn_all
     from gpusched_client import local
 
-    with errors_as_messages():
-        shared = running_daemon(address)
-        with shared or local() as client:
-            outcomes = burn_all(client, device, seconds, is_shared=shared is not None)
+    with errors_as_messages(), running_daemon(address) or local() as client:
+        outcomes = burn_all(client, device, seconds)
     say_json(outcomes) if json else say("\n".join(map(str, outcomes)))
     sys.exit(0 if all(outcome.grade == "passed" for outcome in outcomes) else NO)

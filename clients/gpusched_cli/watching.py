@@ -57,6 +57,6 @@ def trace(
     address: Address = None,
 ) -> None:
     """Write a timeline of your uploads, kernels and downloads. An admin gets everyone's."""
-    with contextlib.suppress(KeyboardInterrupt), connected(address) as client:
+    with connected(address) as client, contextlib.suppress(KeyboardInterrupt):
         client.trace(file, seconds)
     say(f"Saved to {file}. Open it at https://ui.perfetto.dev")

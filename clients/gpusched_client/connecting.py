@@ -91,7 +91,9 @@ def _start_private(settings: dict[str, Any]) -> Client:
         raise
     devices = client.known_devices
     is_served = config.ray.address and any(device.state == "ready" for device in devices)
-    if problems := [d.problem for d in devices if d.problem and not (d.node and is_served)]:
+    if problems := [
+        d.problem for d in devices if d.state == "failed" and not (d.node and is_served)
+    ]:
         client.close()
         raise Unavailable("\n".join(problems))
     return client

@@ -1,9 +1,10 @@
 """Large host copies, on several threads: one thread moves a fraction of what a card's link can."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -19,33 +20,43 @@ _Piece = tuple[Array, Array, int, SimpleQueue[Any], object]
 
 
 class _Helpers:
+    """Each has a doorbell of its own, since threads that share one wake one after another."""
+
     def __init__(self) -> None:
-        self.pieces: SimpleQueue[_Piece] = SimpleQueue()
-        self.are_started = False
+        self.pieces: deque[_Piece] = deque()
+        self._doorbells: list[SimpleQueue[None]] = []
 
-    def start(self) -> None:
-        self.are_started = True
-        for _ in range(THREADS - 1):
-            threading.Thread(target=self._serve, name="gpusched-copy", daemon=True).start()
+    def wake(self, count: int) -> None:
+        while len(self._doorbells) < count:
+            self._doorbells.append(doorbell := SimpleQueue[None]())
+            threading.Thread(
+                target=self._serve, args=(doorbell,), name="gpusched-copy", daemon=True
+            ).start()
+        for doorbell in self._doorbells[:count]:
+            doorbell.put(None)
 
-    def _serve(self) -> None:
+    def copy_one(self) -> bool:
+        try:
+            target, source, index, done, _ = self.pieces.popleft()
+        except IndexError:
+            return False
+        try:
+            target[...] = source
+        except Exception as error:
+            done.put(error)
+        else:
+            done.put(index)
+        return True
+
+    def _serve(self, doorbell: SimpleQueue[None]) -> None:
         while True:
-            _copy_piece(*self.pieces.get())
+            doorbell.get()
+            while self.copy_one():
+                pass
 
 
 _helpers = _Helpers()
 after_fork(after_in_child=_helpers.__init__)  # type: ignore[misc]
-
-
-def _copy_piece(
-    target: Array, source: Array, index: int, done: SimpleQueue[Any], _: object
-) -> None:
-    try:
-        target[...] = source
-    except Exception as error:
-        done.put(error)
-    else:
-        done.put(index)
 
 
 def copy(target: Array, source: Array, keep: object) -> None:
@@ -61,22 +72,18 @@ def copy_abreast(arrays: Sequence[Any], keep: object) -> None:
 
     They advance together, since a shard needs the same part of each.
     """
-    if not _helpers.are_started:
-        _helpers.start()
     total = sum(target.nbytes for target, *_ in arrays)
     threads = THREADS if total > _WORTH_ALL_THREADS else min(THREADS, _FEW_THREADS)
     size = min(max(-(-total // threads), _LEAST_PIECE), _LARGEST_PIECE)
     pieces = sorted((piece for each in arrays for piece in _cut(size, *each)), key=itemgetter(0))
     done = SimpleQueue[Any]()
     for index, (_, target, source, _, _) in enumerate(pieces):
-        _helpers.pieces.put((target, source, index, done, keep))
+        _helpers.pieces.append((target, source, index, done, keep))
+    _helpers.wake(min(threads, len(pieces)) - 1)
     finished, in_place = set(), 0
     while in_place < len(pieces):
-        try:
-            if done.empty():
-                _copy_piece(*_helpers.pieces.get_nowait())
-        except Empty:
-            pass
+        if done.empty():
+            _helpers.copy_one()
         if isinstance(outcome := done.get(), Exception):
             raise outcome
         finished.add(outcome)

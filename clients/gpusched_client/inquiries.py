@@ -2,6 +2,7 @@
 
 import contextlib
 from pathlib import Path
+from time import sleep
 from typing import Any
 
 from gpusched.errors import ArgumentError, NoSuchJob, Unavailable
@@ -85,11 +86,14 @@ class Inquiries:
 
     def quarantine(self, device: int, reason: str) -> None:
         """Stop trusting its card, and what it holds, until `resume`. Only an admin may."""
-        index, text = whole_number("device", device, 1 << 16), label(reason)
+        index, text = whole_number("device", device, 1 << 16), label(str(reason))
         self.session.ask(lambda n: messages.Condemn(n, index, text), messages.Acknowledged)
 
     def resume(self, device: int) -> None:
+        """A quarantined one is first tested again, which this waits for."""
         self.drain(device, False)
+        while self.status().devices[device].status.state == "starting":
+            sleep(0.02)
 
 
 def _summary(entry: Entry) -> JobSummary:

@@ -27,7 +27,8 @@ def _spans(session: Session, seconds: float | None) -> Iterator[Span]:
     latest, deadline = spans_after(session, None).latest, monotonic() + (seconds or 0)
     after = 0 if seconds is None else latest
     while True:
-        answer = spans_after(session, after)
+        if (answer := spans_after(session, after)).latest < after:  # the daemon has restarted
+            answer = spans_after(session, after := 0)
         yield from answer.spans
         after = answer.spans[-1].number if answer.spans else after
         if is_open := monotonic() < deadline:
@@ -46,6 +47,8 @@ def _events(session: Session, seconds: float | None) -> Iterator[dict[str, Any]]
     tracks: dict[tuple[int, str, int], int] = {}
     for span in _spans(session, seconds):
         if (key := (span.device, span.user, span.stream)) not in tracks:
+            name = session.devices[span.device].name if span.device < len(session.devices) else ""
+            yield _title("process_name", span.device, 0, f"Device {span.device} {name}")
             tracks[key] = 100_000 + len(tracks)  # apart from the processes' numbers
             yield _title(
                 "thread_name", span.device, tracks[key], f"{span.user}, stream {span.stream}"
@@ -64,8 +67,6 @@ def _events(session: Session, seconds: float | None) -> Iterator[dict[str, Any]]
                     "dur": max(end - start - _SLACK_NANOSECONDS, 1) / 1000,
                     "args": details,
                 }
-    for index, device in enumerate(session.ask(messages.ListDevices, messages.Devices).devices):
-        yield _title("process_name", index, 0, f"Device {index}: {device.name}")
 
 
 def write(session: Session, path: Path, seconds: float | None) -> Path:

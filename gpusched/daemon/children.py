@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpusched.daemon.loop import Peer
+from gpusched.linux import pidfd_open
 from gpusched.processes import describe_exit, spawn
 
 
@@ -16,7 +17,7 @@ class Child:
     ) -> None:
         self._peer, self._on_exit = peer, on_exit
         self.process = spawn(module, orders | {"address": address, "token": peer.token.decode()})
-        self._descriptor = os.pidfd_open(self.process.pid)
+        self._descriptor = pidfd_open(self.process.pid)
         peer.loop.watch(self._descriptor, self._reap)
 
     def kill(self) -> None:

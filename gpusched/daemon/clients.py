@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from gpusched.daemon import inquiries
 from gpusched.daemon.compilers import Outcome, Request
 from gpusched.daemon.loop import Peer
-from gpusched.errors import CompileError, Denied, Error, ProtocolError, Unavailable
+from gpusched.errors import CompileError, Denied, Error, ProtocolError
 from gpusched.protocol import messages
 from gpusched.protocol.codec import Decoder
 from gpusched.protocol.side import Credentials
@@ -135,7 +135,7 @@ class Client(Peer):
                 message.request, Denied(f"A client may hold {MAX_KERNELS:,} kernels.")
             )
         if isinstance(message, messages.Compile) and not targets:
-            return self.refuse(message.request, Unavailable("The daemon has no working device."))
+            return self.refuse(message.request, self._daemon.fleet.lack())
         self._compiles += 1
         work = (
             message

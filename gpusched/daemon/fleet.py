@@ -4,6 +4,8 @@ import os
 from collections import deque
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from gpusched.config import Config, has_cards
 from gpusched.daemon.local_workers import LocalWorker
 from gpusched.daemon.loop import Loop, log
@@ -56,6 +58,10 @@ class Fleet:
     def is_starting(self) -> bool:
         return self._waiting is not None
 
+    def lack(self) -> Unavailable:
+        problems = " ".join(worker.status.problem for worker in self.workers)
+        return Unavailable(f"The daemon has no working device. {problems}".strip())
+
     def sharing(self, worker: Worker) -> int:
         """How many workers divide its device's memory."""
         if worker.device == "cpu" or not isinstance(worker, LocalWorker):
@@ -85,7 +91,7 @@ class Fleet:
     def condemn(self, device: int, reason: str) -> None:
         self.verdicts.pass_on(card := self.workers[device].card, reason)
         for worker in self.workers:
-            if worker.card == card:
+            if worker.card == card and worker.status.state != "gone" and not worker.is_condemned:
                 worker.obey_verdict()
 
     def pardon(self, device: int) -> None:
@@ -93,6 +99,7 @@ class Fleet:
         for worker in self.workers:
             if worker.card == card and worker.is_condemned:
                 worker.is_condemned = False
+                worker.status = replace(worker.status, state="starting", problem="")
                 worker.test()
 
     def open_context(self, action: events.OpenContext) -> None:

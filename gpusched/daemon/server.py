@@ -52,7 +52,7 @@ class Daemon:
         self.admission, self.agents = Admission(self), Agents(self)
         self.loop = Loop(max_unread=2 * config.max_queued_jobs + 10_000)
         self.segments = Segments(lambda: self.config, self.loop.peers)
-        verdicts = Verdicts(config.state_folder if self.keeps_state else None)
+        verdicts = Verdicts(config.state_folder, self.keeps_state)
         self._door = Door(self)
         try:
             self.fleet = Fleet(self.loop, self.address, config, self.tell, verdicts)
@@ -121,8 +121,7 @@ class Daemon:
         if self.is_service and self.fleet.failure:
             raise self.fleet.failure
         if self.is_service and not any(w.health.has_been_ready for w in self.fleet.workers):
-            problems = " ".join(worker.status.problem for worker in self.fleet.workers)
-            raise Unavailable(f"The daemon has no working device. {problems}")
+            raise self.fleet.lack()
         self.agents.start()
 
     def _keep_house(self) -> None:

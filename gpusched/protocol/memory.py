@@ -5,18 +5,21 @@ import mmap
 import os
 import sys
 
+from gpusched.linux import memfd_create
+
 if sys.platform == "linux":  # a client elsewhere makes no segments
     import fcntl
 
-    _SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+_ADD_SEALS, _GET_SEALS = 1033, 1034
+_SEALS = 7  # against more seals, shrinking and growing
 
 
 def create_segment(size: int) -> int:
     """Its pages exist and it cannot shrink, or a reader could die of SIGBUS."""
-    descriptor = os.memfd_create("gpusched", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    descriptor = memfd_create("gpusched")
     try:
         os.posix_fallocate(descriptor, 0, size)
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, _SEALS)
+        fcntl.fcntl(descriptor, _ADD_SEALS, _SEALS)
     except BaseException:
         os.close(descriptor)
         raise
@@ -25,7 +28,7 @@ def create_segment(size: int) -> int:
 
 def is_segment(descriptor: int, size: int) -> bool:
     try:
-        sealed = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & _SEALS == _SEALS
+        sealed = fcntl.fcntl(descriptor, _GET_SEALS) & _SEALS == _SEALS
     except OSError:
         return False
     return sealed and 0 < size == os.fstat(descriptor).st_size

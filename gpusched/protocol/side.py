@@ -36,7 +36,9 @@ def unix_name(path: str) -> str:
 def side_path(address: str) -> str:
     path = address.removeprefix("ipc://")
     if path == address or not path:
-        raise ConfigError(f"The address {address!r} is not of the form ipc:///path or ipc://@name.")
+        raise ConfigError(
+            f"The address {address!r} is not of the form ipc:///path or ipc://@name, nor a client's tcp://KEY@host:port."
+        )
     if len(os.fsencode(path)) > _MAX_PATH_BYTES:
         raise ConfigError(f"The address {address!r} is too long: {_MAX_PATH_BYTES} bytes at most.")
     return unix_name(path) + _SUFFIX

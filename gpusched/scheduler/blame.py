@@ -62,8 +62,10 @@ class Loss:
     def verdict(self, client: Client, task: Task) -> Error | None:
         """None where it may run again."""
         name, obstacle = endings.title(task), self._why_not_again(task)
+        if task is self.overdue and (quota := runs.with_quota(task).timeout) != task.launch.timeout:
+            return JobTimeout(f"{name} was stopped after {quota:g} s, your running_time quota.")
         if task is self.overdue:
-            return timeout_error(name, runs.with_quota(task).timeout)
+            return timeout_error(name, task.launch.timeout)
         if self.is_fault and self.running == {task} and task.launch.kernel != TRANSFER:
             is_first = not (obstacle or task.is_convicted or task.launch.debug)
             if not (is_first and self._try_elsewhere(client, task)):

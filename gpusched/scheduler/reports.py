@@ -6,7 +6,7 @@ from itertools import chain, islice
 from typing import Any
 
 from gpusched.protocol.reports import Explanation, Fault, JobSummary, UserLoad
-from gpusched.scheduler import contexts, endings, placement
+from gpusched.scheduler import contexts, placement
 from gpusched.scheduler.state import BLOCKED, RUNNING, Client, Run, State, Task, User
 from gpusched.units import size_text
 
@@ -91,7 +91,7 @@ def faults(state: State, user: str | None, most: int) -> list[Fault]:
     return [
         Fault(
             state.now - ended,
-            f"{task.user.name}'s {endings.title(task)}, job {label(client, task)}",
+            f"Job {label(client, task)} of {task.user.name}",
             problem.kind,
             problem.message[:1000],
         )

@@ -2,6 +2,7 @@
 
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,12 +15,13 @@ from support import Service, command, eventually, floats, program, saxpy_over
 # It reaches the daemon's resident memory from outside, as a stray charge would.
 FLIP_BITS = """
 import ctypes, time
+from gpusched.linux import pidfd_open
 from gpusched_worker.context import open_device
 daemon, device = int(sys.argv[1]), open_device(sys.argv[2], False)
 stream, byte, size = device.new_stream(), np.zeros(1, np.uint8), 8 << 20
 for _ in range(200):
     for number in os.listdir(f"/proc/{daemon}/fd"):
-        slab = ctypes.CDLL(None).syscall(438, os.pidfd_open(daemon), int(number), 0)  # pidfd_getfd
+        slab = ctypes.CDLL(None).syscall(438, pidfd_open(daemon), int(number), 0)  # pidfd_getfd
         try:
             name = os.readlink(f"/proc/self/fd/{slab}")
             if "nvidia" in name or (sys.argv[2] == "cpu" and os.fstat(slab).st_size == size):
@@ -114,3 +116,33 @@ def test_a_quarantined_card_loses_its_arrays_and_takes_no_jobs():
             saxpy.options(device=1)(2, floats(1), floats(1), 1)
         results = saxpy.map([{"a": 1}] * 300, x=floats(1), y=floats(1), n=1)
         assert {result.devices[0] for result in results} == {0}
+        client.resume(1)
+        assert saxpy.options(device=1)(2, floats(1), floats(1), 1)["y"] == 3
+
+
+@pytest.mark.parametrize(
+    ("blow", "cause"), [("drain", "it is drain"), ("cancel", "its jobs were cancelled")]
+)
+def test_a_burn_that_is_stopped_says_so(device, blow, cause):
+    with (
+        Service(devices=[device], device_memory="64 MiB") as service,
+        gs.connect(service.address) as client,
+        ThreadPoolExecutor() as threads,
+    ):
+        done = threads.submit(service.command, "burn", "--seconds", 40)
+        eventually(lambda: client.status().devices[0].running)
+        while not done.done():
+            client.drain(0) if blow == "drain" else client.cancel("burn")
+    assert (done.result().returncode, done.result().stderr) == (3, "")
+    assert f"untested: {cause}" in done.result().stdout
+
+
+@pytest.mark.gpu
+def test_private_daemons_keep_a_cards_quarantine(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    with gs.local(["cuda:0"]) as client:
+        client.quarantine(0, "a test")
+    with gs.local(["cuda:0"]) as client, pytest.raises(gs.Unavailable, match="a test"):
+        saxpy_over(client, 1)
+    assert command("resume", 0).returncode == 0
+    assert list((tmp_path / "gpusched/quarantined").iterdir()) == []

@@ -3,6 +3,7 @@
 import ctypes
 import os
 
+from gpusched.linux import memfd_create
 from gpusched.protocol.jobs import MAX_STDOUT
 
 _STDOUT = 1
@@ -10,7 +11,7 @@ _STDOUT = 1
 
 class Prints:
     def __init__(self) -> None:
-        file = os.memfd_create("stdout")
+        file = memfd_create("stdout")
         os.dup2(file, _STDOUT)
         os.close(file)
         self._libc = ctypes.CDLL(None)

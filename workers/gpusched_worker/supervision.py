@@ -8,6 +8,7 @@ import shutil
 import signal
 from time import monotonic
 
+from gpusched.linux import memfd_create, pidfd_open
 from gpusched.processes import describe_exit, spawn
 from gpusched.protocol.messages import Cause, ContextExited, StartContext
 from gpusched_worker import progress
@@ -35,7 +36,7 @@ def find_sanitizer() -> str | None:
 class ContextProcess:
     def __init__(self, start: StartContext, address: str, device: str, timed: int) -> None:
         self.token, self.is_reported = start.token, False
-        self._stderr = os.memfd_create("stderr")  # a failed assert's text arrives here
+        self._stderr = memfd_create("stderr")  # a failed assert's text arrives here
         self._board = progress.create_board()
         # A ruined context says so here, since ending a CUDA process takes a tenth of a second.
         self.ruined = os.eventfd(0)
@@ -52,7 +53,7 @@ class ContextProcess:
             (*shared.values(),),
             under,
         )
-        self.exited = os.pidfd_open(self.process.pid)
+        self.exited = pidfd_open(self.process.pid)
         self.stops: dict[int, float] = {}  # how long each cancelled run may still take
         self._began: dict[tuple[int, int], float] = {}  # each running kernel, by run and progress
         self._pulse = self._missed = 0

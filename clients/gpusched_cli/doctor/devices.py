@@ -1,6 +1,7 @@
 """Describes and measures each device, through ordinary jobs."""
 
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from gpusched.units import size_text
 from gpusched_cli.burning import KERNELS, Burn, WrongBit, filling_grid
 from gpusched_cli.doctor.findings import Finding
 
-_LINK_BYTES, _PEAK_SECONDS, _OPERATIONS_A_STEP = 64 << 20, 0.02, 128
+_LINK_BYTES, _PEAK_SECONDS, _OPERATIONS_A_STEP = 64 << 20, 0.005, 128
 
 
 def examine(client: gs.Client) -> Iterator[Finding]:
@@ -22,12 +23,12 @@ def examine(client: gs.Client) -> Iterator[Finding]:
             text = device.problem or f"{device.name} is {device.state}."
             is_chosen = device.state in ("draining", "drained")
             fix = f"gpusched resume {index}" if is_chosen else "See the daemon's log, and dmesg."
-            yield Finding("note" if is_chosen else "FAIL", subject, text, fix)
+            yield Finding("FAIL", subject, text, fix)
             continue
         try:
             Burn(client, index, 0).compute(jobs=1)
             yield Finding("ok", subject, "\n".join([*_properties(device), *_speeds(client, index)]))
-        except (WrongBit, gs.Error) as error:
+        except (WrongBit, gs.Error, CancelledError) as error:
             fix = f"Test it at length: gpusched burn --device {index}" * isinstance(error, WrongBit)
             yield Finding("FAIL", subject, f"{device.name}: {error}", fix)
         if device.traits and device.traits.has_watchdog:

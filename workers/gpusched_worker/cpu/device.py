@@ -2,12 +2,12 @@
 
 import ctypes
 import mmap
-import os
 from collections.abc import Callable
 from time import perf_counter
 
 from gpusched.config import HOST_MEMORY
 from gpusched.errors import LaunchError, OutOfMemory
+from gpusched.linux import memfd_create
 from gpusched.protocol.devices import DeviceInfo, Limits
 from gpusched.protocol.jobs import ALIGNMENT, MAX_GUARD_BYTES, Launch, Texture, aligned
 from gpusched.protocol.kernels import CPU_TARGET, Binary
@@ -43,7 +43,7 @@ class _Launch(ctypes.Structure):  # mirrored in gpusched_threads.h
 class CpuModule:
     def __init__(self, binary: Binary, stacks: int) -> None:
         # It stays open, because the loader would take another file of the same name for this one.
-        self._file = open(os.memfd_create("kernel"), "wb", buffering=0)  # noqa: SIM115
+        self._file = open(memfd_create("kernel"), "wb", buffering=0)  # noqa: SIM115
         self._file.write(binary.image)
         self._library = ctypes.CDLL(f"/proc/self/fd/{self._file.fileno()}")
         self._entry, self._stacks = self._library[binary.symbol], stacks

@@ -107,7 +107,9 @@ def make_config(settings: dict[str, Any]) -> Config:
         plain["users"] = {name: common | own for name, own in users.items()}
     if isinstance(ray := plain.pop("ray", None) or {}, str | bool):
         ray = {"address": "auto" if ray is True else ray}
-    _check_ray(_converted(ray, RaySettings, "ray."))
+    if (given := _converted(ray, RaySettings, "ray.")) != RaySettings():
+        ray = ray | {"address": given.address or "auto"}
+        _check_ray(_converted(ray, RaySettings, "ray."))
     config: Config = _converted(plain | {"ray": ray}, Config, "")
     for device in config.devices or ():
         if not _DEVICE.fullmatch(device):
@@ -122,11 +124,7 @@ def make_config(settings: dict[str, Any]) -> Config:
 
 
 def _check_ray(ray: RaySettings) -> None:
-    if ray.address is None:
-        if ray != RaySettings():
-            raise ConfigError('ray.address is missing. Write "auto", or the head\'s "host:port".')
-        return
-    if ray.address != "auto":
+    if ray.address and ray.address != "auto":
         if ray.address.startswith("ray://"):
             raise ConfigError('ray.address is for Ray Client. Run on a node, and write "auto".')
         _check_listener("ray.address", ray.address, "head:6379")

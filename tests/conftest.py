@@ -46,7 +46,7 @@ def client(request, device):
             for _ in range(nodes):
                 cluster.add(cpus=1, gpus=int(device != "cpu"))
             with (
-                on_ray(cluster, device[:4], min_devices=nodes) as service,
+                on_ray(cluster, kind=device[:4], min_devices=nodes) as service,
                 gs.connect(service.address) as client,
             ):
                 yield client

@@ -194,8 +194,8 @@ def http_get(url):
         return error.code, error.read().decode()
 
 
-def on_ray(cluster, kind="cpu", **ray):
+def on_ray(cluster, settings=None, kind="cpu", **ray):
     """A service on the cluster's head."""
-    service = Service(ray={"kind": kind} | ray, frozen_time=4)
+    service = Service(ray={"kind": kind} | ray, frozen_time=4, **settings or {})
     service.prefix, service.command_words = cluster.prefix(), ["ray", "--address", cluster.address]
     return service

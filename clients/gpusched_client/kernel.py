@@ -1,13 +1,14 @@
 """A compiled kernel, from which launches are made."""
 
 import weakref
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec.structs import replace
 
 from gpusched.errors import CompileError, LaunchError, SplitError
 from gpusched.protocol import jobs
-from gpusched.protocol.devices import Dim3
+from gpusched.protocol.devices import Dim3, Limits
 from gpusched.protocol.kernels import KernelInfo, Source
 from gpusched_client import geometry
 from gpusched_client.binding import Binder
@@ -28,6 +29,12 @@ class Kernel:
         self.number = compiled.kernel
         self.info: KernelInfo = next(iter(compiled.infos.values()))
         self.binder = Binder(self.info)
+        hungriest = max(compiled.infos.values(), key=lambda info: info.registers)
+        known = (
+            device.limits for device in client.known_devices if device.target in compiled.infos
+        )
+        cover = partial(geometry.cover, hungriest, next(known, Limits()))
+        self._cover = lru_cache(_REMEMBERED_LAUNCHES)(cover)
         # Equal launches share one description, which lets their jobs travel together.
         self._described: dict[tuple[Dim3, Dim3, int], jobs.Launch] = {}
         weakref.finalize(self, client.session.release_kernel, compiled.kernel)
@@ -54,10 +61,10 @@ class Kernel:
 
     def over(self, shape: Any, block: Any = None, shared_bytes: int = 0) -> Launch:
         """At least one thread an element. `shape` is in NumPy's order, and `block` is x, y, z."""
-        infos = self._compiled.infos
-        hungriest = max(infos.values(), key=lambda info: info.registers)
-        limits = next(d.limits for d in self.client.known_devices if d.target in infos)
-        grid, chosen = geometry.cover(hungriest, limits, shape, block)
+        is_plain = type(shape) is int and block is None
+        grid, chosen = (
+            self._cover(shape, None) if is_plain else self._cover.__wrapped__(shape, block)
+        )
         return Launch(self, self._describe(grid, chosen, shared_bytes), self.client.session)
 
     def in_form(self, form: Literal["shard", "checked"]) -> "Kernel":

@@ -1,5 +1,6 @@
 """Decides how many of a Ray cluster's devices to hold. The bridge asks Ray for them."""
 
+from collections import Counter
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from gpusched.daemon.server import Daemon
 
 _STRAGGLER_SECONDS = 15.0  # that the start waits for more devices, once it has enough
+_CLAIM_SECONDS = 60.0  # for an actor to start on a free device, which is meanwhile not free
 
 
 class Cluster:
@@ -24,6 +26,9 @@ class Cluster:
         self.kind = self._settings.kind
         self._posts: dict[int, RayWorker] = {}
         self._capacity: messages.Capacity | None = None
+        self.drained = Counter[str]()  # by an admin, and then lost: by the card or the node
+        self._awaited: dict[int, float] = {}  # until when jobs wait for each device's successor
+        self._claimed, self._claimed_until = 0, 0.0
         self._wanted = self._splits = 0
         self._waiting = self._backlog = 0  # jobs at the last review, and at both of the last two
         self._spare_until = 0.0  # while it lasts, devices that are free are taken
@@ -52,7 +57,7 @@ class Cluster:
                 self._hire(message)
             case messages.PostLost(post, reason):
                 if worker := self._posts.pop(post, None):
-                    self._wanted -= worker.is_leaving
+                    self._claimed = 0
                     self._ask()
                     worker.on_exit(reason)
                 else:
@@ -67,6 +72,9 @@ class Cluster:
         self._fail_start(error)
         for post in list(self._posts):
             self.receive(messages.PostLost(post, "the bridge to Ray has ended."))
+
+    def await_successor(self, device: int) -> None:
+        self._awaited.setdefault(device, monotonic() + self._settings.wait_time)
 
     def review(self) -> None:
         """Once a second."""
@@ -113,8 +121,8 @@ class Cluster:
             self.fleet.on_settled(0)
 
     def _hire(self, grant: messages.Granted) -> None:
-        workers, ledgers = self.fleet.workers, self.daemon.state.workers
-        vacant = (w.index for w in workers if w.status.state == "gone" and w.index not in ledgers)
+        workers = self.fleet.workers
+        vacant = (w.index for w in workers if w.status.state == "gone")
         index, self._granted = next(vacant, len(workers)), monotonic()
         self._posts[grant.post] = worker = RayWorker(self, index, grant)
         if index < len(workers):
@@ -124,42 +132,50 @@ class Cluster:
     def _ask(self) -> None:
         if not (capacity := self._capacity):
             return
-        held, settings, backlog = len(self._posts), self._settings, self._backlog
-        most = settings.max_devices or capacity.total
-        takes_free = backlog or monotonic() < self._spare_until
-        # A device that an actor is just taking is neither held nor free.
-        pending = self._wanted if takes_free and capacity.total > held + capacity.free else 0
-        wanted = max(
-            held + max(backlog, capacity.free * bool(takes_free)), min(pending, capacity.total)
-        )
-        self._wanted = max(min(wanted, most), settings.min_devices)
+        held, settings, now = len(self._posts), self._settings, monotonic()
+        usable = sum(worker.is_usable for worker in self._posts.values())
+        self._claimed *= now < self._claimed_until
+        free = min(capacity.free, max(settings.min_devices - usable, 0))
+        if self._backlog or now < self._spare_until:
+            free = min(capacity.free, (settings.max_devices or capacity.total) - usable)
+        if held + free > max(self._claimed, held):
+            self._claimed, self._claimed_until = held + free, now + _CLAIM_SECONDS
+        from_autoscaler = min(held + self._backlog, settings.max_devices or 0)
+        self._wanted = max(held, self._claimed, from_autoscaler, settings.min_devices)
         self.send(messages.Wanted(self._wanted))
 
     def _give_back(self) -> None:
-        now, ledgers = monotonic(), self.daemon.state.workers
-        staying = sum(w.index in ledgers and not w.is_leaving for w in self._posts.values())
-        for worker in sorted(self._posts.values(), key=lambda w: (w.grant.is_near, -w.index)):
-            if worker.status.state != "ready":
-                continue
-            if worker.has_run or ledgers[worker.index].runs:
+        now, state, settings = monotonic(), self.daemon.state, self._settings
+        ready = [w for w in self._posts.values() if w.status.state == "ready" and w.is_usable]
+        spare = sum(not worker.is_leaving for worker in ready) - settings.min_devices
+        room = state.host.memory - state.host.used
+        for worker in sorted(ready, key=lambda w: (not w.is_leaving, w.grant.is_near, -w.index)):
+            ledger = state.workers[worker.index]
+            if worker.has_run or ledger.runs:
                 worker.has_run, worker.last_used = False, now
-            is_idle = now > worker.last_used + self._settings.idle_time and not self._backlog
-            is_needed = self._backlog or staying < self._settings.min_devices
+            is_moving = any(context.moves for context in ledger.contexts.values())
+            may_leave = not self._backlog and (is_moving or ledger.used <= room)
             if worker.is_leaving and worker.is_empty:
                 self._spare_until = 0.0
                 worker.kill()
-            elif worker.is_leaving and (is_needed or not worker.health.is_drained):
-                worker.is_leaving, staying = False, staying + 1
+            elif worker.is_leaving and not (may_leave and spare >= 0 and worker.health.is_drained):
+                worker.is_leaving, worker.last_used, spare = False, now, spare + 1
                 worker.drain(False)
-            elif is_idle and staying > self._settings.min_devices and not worker.health.is_drained:
-                worker.is_leaving, staying = True, staying - 1
+            elif may_leave and spare > 0 and now > worker.last_used + settings.idle_time:
+                spare -= not worker.is_leaving
+                worker.is_leaving = True
                 worker.drain(True)
+            room -= ledger.used * (worker.is_leaving and not is_moving)
 
     def _stop_awaiting_successors(self) -> None:
-        ledgers = self.daemon.state.workers
-        has_successor = any(ledger.up for ledger in ledgers.values())
-        for worker in self.fleet.workers:
-            if not isinstance(worker, RayWorker) or worker.is_alive or worker.index not in ledgers:
-                continue
-            if has_successor or monotonic() > worker.last_used + self._settings.wait_time:
-                self.daemon.tell(events.WorkerLost(worker.index, returning=False))
+        has_successor = any(ledger.up for ledger in self.daemon.state.workers.values())
+        for device, deadline in list(self._awaited.items()):
+            state = self.fleet.workers[device].status.state
+            if (
+                state == "ready"
+                or (has_successor and state != "starting")
+                or monotonic() > deadline
+            ):
+                del self._awaited[device]
+                if state != "ready":
+                    self.daemon.tell(events.WorkerLost(device, returning=False))

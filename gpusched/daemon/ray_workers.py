@@ -26,6 +26,9 @@ class RayWorker(Worker):
         self._cluster.send(messages.Dismiss(self.grant.post))
 
     def announcement(self, ready: events.WorkerReady) -> events.WorkerReady:
+        if self._cluster.drained[self._place] > 0:
+            self._cluster.drained[self._place] -= 1
+            self.health.is_drained = True
         if (grant := self.grant).is_near:
             return ready
         uuid = ready.uuid or f"post {grant.post}"  # so that no CPU device takes it for a peer
@@ -36,6 +39,7 @@ class RayWorker(Worker):
     def on_exit(self, how: str) -> None:
         self.forget()
         self._bury(self.grant.is_near)
+        self._cluster.drained[self._place] += self.health.is_drained and not self.is_leaving
         if self.is_leaving and self.is_empty:
             problem = "It was idle, and has been given back to Ray."
             log.info("Device %d: %s", self.index, problem)
@@ -47,7 +51,18 @@ class RayWorker(Worker):
         # Jobs wait for the last device's successor, rather than fail at once.
         is_last = not any(worker.status.state == "ready" for worker in self.fleet.workers)
         self.fleet.tell(events.WorkerLost(self.index, returning=is_last, loses_memory=True))
-        self.last_used = monotonic()
+        if is_last:
+            self._cluster.await_successor(self.index)
+
+    @property
+    def is_usable(self) -> bool:
+        """Or it soon may be."""
+        is_out = self.is_condemned or self.health.is_given_up or self.status.state == "failed"
+        return not (is_out or (self.health.is_drained and not self.is_leaving))
+
+    @property
+    def _place(self) -> str:
+        return self.status.uuid or self.grant.node
 
     @property
     def is_empty(self) -> bool:

@@ -139,7 +139,7 @@ class Worker(Peer):
         most = self.fleet.config.max_contexts or min(max(memory // 10 // _CONTEXT_BYTES, 2), 16)
         log.info("Device %d is ready: %s %s", self.index, info.name, info.uuid)
         ready = events.WorkerReady(self.index, info.target, memory, info.uuid, peers, threads, most)
-        self.fleet.tell(self.announcement(ready))
+        self.fleet.tell(replace(self.announcement(ready), is_drained=self.health.is_drained))
         if self.health.is_drained:
             self.drain(True)
         self.fleet.on_settled(info.visible_cards)

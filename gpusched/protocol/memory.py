@@ -14,11 +14,11 @@ _ADD_SEALS, _GET_SEALS = 1033, 1034
 _SEALS = 7  # against more seals, shrinking and growing
 
 
-def create_segment(size: int) -> int:
-    """Its pages exist and it cannot shrink, or a reader could die of SIGBUS."""
+def create_segment(size: int, is_lazy: bool = False) -> int:
+    """It cannot shrink, or a reader could die of SIGBUS. Making its pages takes a second a GiB."""
     descriptor = memfd_create("gpusched")
     try:
-        os.posix_fallocate(descriptor, 0, size)
+        os.ftruncate(descriptor, size) if is_lazy else os.posix_fallocate(descriptor, 0, size)
         fcntl.fcntl(descriptor, _ADD_SEALS, _SEALS)
     except BaseException:
         os.close(descriptor)

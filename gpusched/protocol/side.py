@@ -14,7 +14,6 @@ from gpusched.errors import ConfigError, OutOfMemory, Unavailable, rebuilt
 from gpusched.protocol import messages
 from gpusched.protocol.codec import Decoder, encode
 from gpusched.protocol.jobs import Home
-from gpusched.protocol.memory import create_segment
 
 SYSTEM_ADDRESS = "ipc:///run/gpusched/gpusched.sock"
 _SUFFIX = ".side"
@@ -95,13 +94,13 @@ def ask(
 
 @contextlib.contextmanager
 def fetched(
-    connection: socket.socket, number: int, home: Home | None, new_slab: Callable[[int], int]
+    connection: socket.socket, number: int, home: Home | None, make: Callable[[int], int]
 ) -> Iterator[tuple[messages.Shared, int]]:
     """A segment's descriptor, or that of a home's slab, which is made if it is the first use."""
     shared, descriptors = ask(connection, messages.Fetch(number))
     try:
         if home and not descriptors:
-            descriptors.append((create_segment if home.on_host else new_slab)(home.slab_size))
+            descriptors.append(make(home.slab_size))
             keep = messages.Keep(number, home.slab_size, home.on_host)
             shared, kept = ask(connection, keep, *descriptors)
             descriptors += kept

@@ -15,6 +15,7 @@ class WorkerReady(Struct):
     peers: tuple[str, ...] = ()
     threads: int = 0  # that it runs at once
     max_contexts: int = 16
+    is_drained: bool = False
     latency: float = 0.0  # to another machine and back
     byte_seconds: float = 0.0
 

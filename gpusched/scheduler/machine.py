@@ -125,10 +125,11 @@ def _on_client_left(state: State, client: Client) -> None:
 
 def _on_worker_ready(state: State, event: events.WorkerReady) -> None:
     """One that returns keeps its ledger, since its resident arrays have outlived it."""
-    new = Worker(event.memory, id=event.worker, target=event.target, uuid=event.uuid)
-    new.peers, new.threads, new.max_contexts = {*event.peers}, event.threads, event.max_contexts
-    new.latency, new.byte_seconds = event.latency, event.byte_seconds
-    worker = state.workers.setdefault(event.worker, new)
+    worker = state.workers.setdefault(event.worker, Worker(0, id=event.worker))
+    worker.memory, worker.target, worker.uuid = event.memory, event.target, event.uuid
+    worker.peers, worker.threads = {*event.peers}, event.threads
+    worker.latency, worker.byte_seconds = event.latency, event.byte_seconds
+    worker.max_contexts, worker.is_drained = event.max_contexts, event.is_drained
     worker.up, worker.losses = True, 0
     state.targets.add(event.target)
     state.review(worker)

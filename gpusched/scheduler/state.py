@@ -357,7 +357,7 @@ class State:
     # What has just been timed, for the daemon to take once it has sent the results.
     timed: deque[tuple[Run | Move, Measured]] = field(default_factory=lambda: deque(maxlen=64))
     idle_seconds: float = 600.0  # before a context is closed
-    splits: int = 0  # jobs that have asked for all devices
+    splits: int = 0  # jobs that more devices might have sped up
     holding: bool = False  # a job is held back, so time matters
     ids: Iterator[int] = field(default_factory=lambda: count(1 << 24))  # past the segments' ids
     actions: list[Action] = field(default_factory=list)

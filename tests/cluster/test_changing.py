@@ -1,6 +1,7 @@
 """Nodes that die, join and fall idle. `--rounds` makes the work larger."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -143,6 +144,32 @@ def test_jobs_wait_for_the_last_nodes_successor(cluster, steady):
         saxpy = saxpy_over(client, 1)
         cluster.kill(steady)
         eventually(lambda: not ready(client))
-        job = saxpy.submit(2, floats(1), floats(1), 1)
+        job = saxpy.options(device=0).submit(2, floats(1), floats(1), 1)
         cluster.add(cpus=1)
         assert job.result()["y"] == 3
+
+
+def test_maps_keep_their_own_tables_while_memory_is_short(cluster):
+    def sweep(number):
+        with gs.connect(service.address) as client:
+            source = "__global__ void first(const int* table, int* out) { *out = *table; }"
+            table, pick = np.full(1_500_000, number, np.int32), client.kernel(source)[1, 1]
+            results = pick.map([{}] * 60, table=table, out=gs.out(1_000_000))
+            return {int(result["out"][0]) for result in results}
+
+    with on_ray(cluster, {"device_memory": "26 MiB"}) as service, ThreadPoolExecutor() as threads:
+        assert list(threads.map(sweep, range(1, 5))) == [{1}, {2}, {3}, {4}]
+
+
+def test_a_device_whose_arrays_cannot_move_stays_and_a_bad_one_is_replaced(cluster):
+    cluster.add(cpus=2)
+    with (
+        on_ray(cluster, {"spill_memory": "1 MiB"}, idle_time=3) as service,
+        gs.connect(service.address) as client,
+    ):
+        held = client.zeros(1_000_000, np.float32)
+        saxpy_over(client, 1).options(device=2)(5, floats(1), held, 1)
+        eventually(lambda: [d.state for d in client.devices()] == ["gone", "gone", "ready"])
+        assert held.get(0) == 5
+        client.quarantine(2, "a test")
+        eventually(lambda: ready(client))

@@ -57,7 +57,7 @@ def test_a_private_daemon_runs_on_the_cluster_and_gives_it_back(cluster, device)
 def test_a_device_on_the_daemons_node_shares_its_memory(cluster, device):
     with (
         Cluster(cpus=1, gpus=int(device != "cpu")) as single,
-        on_ray(single, device[:4]) as service,
+        on_ray(single, kind=device[:4]) as service,
         gs.connect(service.address) as client,
     ):
         x = client.empty(1_000_000, "f4")

@@ -136,3 +136,19 @@ for each in (sockets.open_socket(zmq.DEALER), keyed):
     print(int.from_bytes(events.recv_multipart()[0][:2], "little") == zmq.EVENT_DISCONNECTED)"""
     stranger = program(code, f"tcp://{cluster.host(0)}:7412", prefix=cluster.prefix(2))
     assert stranger.communicate()[0].split() == ["True", "True"]
+
+
+def test_a_client_that_stalls_or_dies_while_staging_holds_up_nobody(client):
+    code = """
+import time
+from gpusched_client import copies
+copies.copy_abreast = lambda *_: (print("staging"), time.sleep(100))
+n, client = 10_000_000, gs.connect(sys.argv[1])
+saxpy_over(client, n).options(device=0)(1, np.ones(n, "f4"), gs.out(n), n)"""
+    saxpy = saxpy_over(client, 1).options(device=0)
+    with program(code, client.address) as staller:
+        assert staller.stdout.readline() == "staging\n"
+        assert saxpy.submit(2, floats(1), floats(1), 1).result(30)["y"] == 3
+        staller.kill()
+    eventually(lambda: client.status().devices[0].running == 0)
+    assert saxpy.submit(3, floats(1), floats(1), 1).result(30)["y"] == 4

@@ -16,6 +16,7 @@ from gpusched.protocol.codec import Decoder
 from gpusched_agents.base import Agent, log, run
 from gpusched_ray.errands import Errands
 from gpusched_ray.freight import Parcel
+from gpusched_ray.line import Line
 from gpusched_ray.post import Post
 from gpusched_ray.shelf import Shelf
 
@@ -45,7 +46,8 @@ class Bridge(Agent):
         self._is_under_systemd = orders["is_under_systemd"]
         self._posts: dict[str, Post] = {}  # by their keys
         self._numbers, self._wanted, self._next_review, self._rests_until = count(), 0, 0.0, 0.0
-        self.errands, self.shelf, self._secret = Errands(), Shelf(), keys.new_secret()
+        self.errands, self._secret = Errands(), keys.new_secret()
+        self.parking: set[Line] = set()  # those with runs whose arrays a client is still staging
         self.watch(self.errands.doorbell, self.errands.run)
         self.guard_with(self._posts.__contains__)
         try:
@@ -58,6 +60,8 @@ class Bridge(Agent):
             self.tell_daemon(messages.Refused(0, messages.Problem.of(error)))
             sleep(1)  # so that the daemon has the cause before it sees this process end
             raise
+        (own,) = (node for node in ray.nodes() if node["NodeID"] == self.node)
+        self.shelf = Shelf(int(own["Resources"].get("object_store_memory", 0)) // 4)
         self.watch(self.router, self._on_parcels)
 
     def serve(self) -> None:
@@ -95,7 +99,9 @@ class Bridge(Agent):
         if monotonic() >= self._next_review:
             self._next_review = monotonic() + _REVIEW_SECONDS
             self._review()
-        return max(self._next_review - monotonic(), 0.001)
+        for line in list(self.parking):
+            line.unpark()
+        return 0.001 if self.parking else max(self._next_review - monotonic(), 0.001)
 
     def _review(self) -> None:
         unit = "GPU" if self.kind == "cuda" else "CPU"

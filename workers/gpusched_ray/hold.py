@@ -32,9 +32,9 @@ class _Memory(Link):
         self._outpost = outpost
 
     def create(self, number: int, size: int) -> mmap.mmap:
-        with open(create_segment(size), "r+b", buffering=0) as file:
+        with open(create_segment(size, is_lazy=True), "r+b", buffering=0) as file:
             self._outpost.segments.add(number, file.fileno(), size, "", 0)
-            return mmap.mmap(file.fileno(), size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+            return mmap.mmap(file.fileno(), size)
 
     def share(self, number: int) -> None:
         """Its context fetches it."""
@@ -61,7 +61,7 @@ class Hold(Peer):
         super().__init__(outpost.loop, token)
         self._outpost, self.pool = outpost, Pool(_Memory(outpost), _SPARE_BYTES)
         self._lock = threading.Lock()
-        self._loaded: dict[int, Block] = {}  # by the id of a run, or of its fixed arrays
+        self._loaded: dict[int, Block] = {}  # by the run's id, or minus that for fixed arrays
         self._fixed: dict[int, tuple[Fixed, Block]] = {}
         self._under_way: dict[int, _UnderWay] = {}
 
@@ -80,10 +80,10 @@ class Hold(Peer):
                     self._unpack(message, parcel, data)
             except Error as error:
                 message.problem = messages.Problem.of(error)
-            self._loaded.pop(message.run, None)
+            for key in (message.run, -message.run):
+                self._loaded.pop(key, None)
         elif isinstance(message, messages.ReleaseFixed):
             self._fixed.pop(message.fixed, None)
-            self._loaded.pop(message.fixed, None)
         self.send(message)
 
     def receive(self, message: messages.FromContext) -> None:
@@ -109,7 +109,7 @@ class Hold(Peer):
         sources, targets, blocks = parcel.sources or Area(), parcel.targets or Area(), []
         if isinstance(work, messages.Run) and (fixed := work.launches[0].fixed):
             if parcel.fixed:
-                block = self.block_for(fixed.id, parcel.fixed.size)
+                block = self.block_for(-work.run, parcel.fixed.size)
                 self._fixed[fixed.id] = freight.relocated(fixed, parcel.fixed, block.place), block
             if fixed.id not in self._fixed:
                 raise Unavailable("The job's fixed arrays have not reached its machine.")

@@ -1,12 +1,10 @@
 """Stands in for a far context: it sends each run's arrays ahead of it, and fetches its results."""
 
 import mmap
-from collections import deque
+import struct
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import Future
 from functools import partial
-from time import sleep
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import ray
@@ -19,6 +17,7 @@ from gpusched.protocol.memory import create_segment
 from gpusched.ranges import Range
 from gpusched_client.markers import Array
 from gpusched_ray import freight
+from gpusched_ray.belt import Belt
 from gpusched_ray.freight import Area, Parcel
 
 if TYPE_CHECKING:
@@ -29,7 +28,6 @@ _PIECES, _LEAST_PIECE, _LARGEST_PIECE = 6, 2 << 20, 16 << 20
 _INLINE_BYTES, _INLINE_BYTES_WHEN_IDLE = 2 << 20, 8 << 20
 _decoder = Decoder[messages.ToContext](messages.ToContext)
 Parts = list[tuple[int, Array]]  # each at its offset in an area
-Staging = list[tuple[Array, int]]  # a client's count of staged bytes, and what it must reach
 
 
 def _pieces(size: int) -> list[Range]:
@@ -44,32 +42,6 @@ def _within(parts: Parts, start: int, end: int) -> Iterator[tuple[int, Array]]:
             yield max(offset - start, 0), part[max(start - offset, 0) : end - offset]
 
 
-class _Belt:
-    """Keeps messages in order while threads move their arrays."""
-
-    def __init__(self, post: "Post") -> None:
-        self._post = post
-        self._waiting: deque[tuple[list[Future[None]], Callable[[Error | None], object]]] = deque()
-
-    def add(self, tasks: list[Callable[[], None]], then: Callable[[Error | None], object]) -> None:
-        futures = [self._post.threads.submit(task) for task in tasks]
-        self._waiting.append((futures, then))
-        for future in futures:
-            future.add_done_callback(lambda _: self._post.bridge.errands.add(self._advance))
-        self._advance()
-
-    def _advance(self) -> None:
-        while self._waiting and not self._post.is_lost:
-            if not all(future.done() for future in self._waiting[0][0]):
-                return
-            futures, then = self._waiting.popleft()
-            errors = [error for future in futures if (error := future.exception())]
-            if rays := [error for error in errors if not isinstance(error, Error)]:
-                self._post.lose(rays[0])
-            else:
-                then(next((error for error in errors if isinstance(error, Error)), None))
-
-
 class Line:
     def __init__(self, post: "Post", token: bytes) -> None:
         self._post, self._token, address = post, token, post.bridge.address
@@ -78,8 +50,9 @@ class Line:
         side.ask(self._side, messages.Hello(messages.VERSION, token))
         self._daemon = sockets.connect(address, token)
         post.bridge.watch(self._daemon, self._on_orders)
-        self._outward, self._inward = _Belt(post), _Belt(post)
+        self._outward, self._inward = Belt(post), Belt(post)
         self._segments: dict[int, mmap.mmap] = {}
+        self._parked: dict[int, tuple[messages.Run, bytes]] = {}
         self._fixed: set[int] = set()  # that the outpost has
         self._awaited: dict[int, tuple[int, Parts]] = {}  # by run: its targets' size, and homes
 
@@ -104,6 +77,7 @@ class Line:
             self._post.bridge.unwatch(self._daemon)
             self._daemon.close(linger=1000)
             self._side.close()
+            self._post.bridge.parking.discard(self)
             self._segments.clear()
             self._awaited.clear()
 
@@ -116,25 +90,42 @@ class Line:
         data = ray.get(self._post.actor.unload.remote(run, start, end))
         self._post.write(list(_within(parts, start, end)), data)
 
+    def unpark(self) -> None:
+        """A run waits here while its client stages, and only those that come after it wait too."""
+        waiting: set[int] = set()
+        for number, (run, body) in list(self._parked.items()):
+            if waiting.isdisjoint(run.after) and self._send(run, body):
+                del self._parked[number]
+            else:
+                waiting.add(number)
+        (self._post.bridge.parking.add if waiting else self._post.bridge.parking.discard)(self)
+
     def _on_orders(self) -> None:
         while not self._daemon.closed and sockets.is_readable(self._daemon):
             message = _decoder.decode(body := self._daemon.recv())
-            parcel, parts = Parcel(self._token, body), Parts()
-            tasks: list[Callable[[], None]] = []
             if isinstance(message, messages.Unshare):
                 self._segments.pop(message.segment, None)
-                continue
+            elif isinstance(message, messages.Run):
+                self._parked[message.run] = message, body
+            self.unpark()
             if isinstance(message, messages.ReleaseFixed):
                 self._fixed.discard(message.fixed)
-            elif isinstance(message, messages.Run | messages.Move):
-                try:
-                    tasks, parts = self._pack(message, parcel)
-                except Error as error:
-                    parcel.problem = messages.Problem.of(error)
-                except (ValueError, LookupError, OverflowError) as error:
-                    malformed = ProtocolError(f"A job is malformed: {error!r}.")
-                    parcel.problem = messages.Problem.of(malformed)
-            self._outward.add(tasks, partial(self._dispatch, parcel, parts))
+            if not isinstance(message, messages.Run | messages.Unshare):
+                self._send(message, body)
+
+    def _send(self, message: messages.ToContext, body: bytes) -> bool:
+        parcel, parts, tasks = Parcel(self._token, body), Parts(), list[Callable[[], None]]()
+        try:
+            if isinstance(message, messages.Run) and not self._is_staged(message):
+                return False
+            if isinstance(message, messages.Run | messages.Move):
+                tasks, parts = self._pack(message, parcel)
+        except Error as error:
+            parcel.problem = messages.Problem.of(error)
+        except (ValueError, LookupError, OverflowError, struct.error) as error:
+            parcel.problem = messages.Problem.of(ProtocolError(f"A job is malformed: {error!r}."))
+        self._outward.add(tasks, partial(self._dispatch, parcel, parts))
+        return True
 
     def _dispatch(self, parcel: Parcel, parts: Parts, error: Error | None) -> None:
         if error:
@@ -150,34 +141,28 @@ class Line:
         sources, targets = parcel.sources, parcel.targets = freight.areas(work)
         is_idle = not self._awaited and isinstance(work, messages.Run)
         parcel.most_inline = _INLINE_BYTES_WHEN_IDLE if is_idle else _INLINE_BYTES
-        staging, identity, tasks = Staging(), None, list[Callable[[], None]]()
+        identity, tasks = None, list[Callable[[], None]]()
         if isinstance(work, messages.Move):
             identity = work.source, work.version
             parts, homes = self._parts_of(work.source), self._parts_of(work.target)
         else:
             parts = self._parts(sources, sources.ranges)
             homes = self._parts(targets, freight.written(work, targets))
-            for job in work.jobs:
-                staging += self._staging(job.arrays, job.extras.arriving) if job.extras else ()
         fixed = work.launches[0].fixed if isinstance(work, messages.Run) else None
         if fixed and fixed.id not in self._fixed:
             area = parcel.fixed = freight.area_of_fixed(fixed)
-            kept, awaited = (
-                self._parts(area, area.ranges),
-                self._staging(fixed.arrays, fixed.arriving),
-            )
-            tasks += self._loads(fixed.id, area.size, kept, awaited, (*area.ranges, fixed.id))
+            kept = self._parts(area, area.ranges)
+            tasks += self._loads(-work.run, area.size, kept, (*area.ranges, fixed.id))
             self._fixed.add(fixed.id)
         self._awaited[work.run] = targets.size, homes
         if sources.size > parcel.most_inline:
-            return tasks + self._loads(work.run, sources.size, parts, staging, identity), []
-        return tasks + [partial(self._await_staging, staging)] * bool(staging), parts
+            return tasks + self._loads(work.run, sources.size, parts, identity), []
+        return tasks, parts
 
     def _loads(
-        self, key: int, size: int, parts: Parts, staging: Staging, identity: Hashable | None
+        self, key: int, size: int, parts: Parts, identity: Hashable | None
     ) -> list[Callable[[], None]]:
         def load(start: int, end: int) -> None:
-            self._await_staging(staging)
             piece = [part for _, part in _within(parts, start, end)]
             shelf = self._post.bridge.shelf
             stored = shelf.put((identity, start), piece) if identity else ray.put(piece)
@@ -188,21 +173,18 @@ class Line:
 
         return [partial(load, *piece) for piece in _pieces(size)]
 
-    def _staging(self, arrays: bytes, arriving: Any) -> Staging:
-        return [
-            (
-                self._bytes(counter, counter + 8).view(np.int64),
-                before + ARRAY.unpack_from(arrays, row * ARRAY.size)[1],
-            )
-            for row, counter, before in arriving
-        ]
-
-    def _await_staging(self, staging: Staging) -> None:
-        for count, needed in staging:
-            while count[0] < needed:
-                if count[0] == ABANDONED or self._daemon.closed:
+    def _is_staged(self, run: messages.Run) -> bool:
+        """Once its client has gone, so has the memory that this reads, and that fails the run."""
+        described = [(job.arrays, [*job.extras.arriving]) for job in run.jobs if job.extras]
+        if fixed := run.launches[0].fixed:
+            described.append((fixed.arrays, [*fixed.arriving]))
+        for arrays, arriving in described:
+            for row, counter, before in arriving:
+                if (count := self._bytes(counter, counter + 8).view(np.int64)[0]) == ABANDONED:
                     raise Unavailable("The client was interrupted while it sent the job's arrays.")
-                sleep(0.0005)
+                if count < before + ARRAY.unpack_from(arrays, row * ARRAY.size)[1]:
+                    return False
+        return True
 
     def _parts(self, area: Area, ranges: list[Range]) -> Parts:
         offsets = area.moved(np.array([start for start, _ in ranges], np.uint64), 0).tolist()
@@ -220,7 +202,6 @@ class Line:
 
     def _map(self, number: int, home: Home | None) -> None:
         if number not in self._segments:
-            with side.fetched(self._side, number, home, create_segment) as (shared, file):
-                self._segments[number] = mmap.mmap(
-                    file, shared.size, mmap.MAP_SHARED | mmap.MAP_POPULATE
-                )
+            make = partial(create_segment, is_lazy=True)  # this loop serves every device
+            with side.fetched(self._side, number, home, make) as (shared, file):
+                self._segments[number] = mmap.mmap(file, shared.size)

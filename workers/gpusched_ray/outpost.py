@@ -7,6 +7,7 @@ each context meets only memory of its own.
 import os
 import secrets
 import socket
+from time import monotonic
 from typing import Any
 
 import zmq
@@ -25,7 +26,7 @@ from gpusched_ray.errands import Errands
 from gpusched_ray.freight import Parcel
 from gpusched_ray.hold import Hold
 
-_SILENT_SECONDS = 30  # the daemon pings each second
+_CONNECT_SECONDS = 30
 _parcels = Decoder[Parcel](Parcel)
 _for_worker = Decoder[messages.ToWorker](messages.ToWorker)
 _for_context = Decoder[messages.ToContext](messages.ToContext)
@@ -67,7 +68,7 @@ class Outpost(Peer):
         self.errands, self.holds = Errands(), dict[bytes, Hold]()
         self.segments = Segments(Config, self.loop.peers)
         self.outbound: dict[int, Array] = {}  # results, until the bridge has fetched them
-        self._route, self._ending, self._silence = route, "", 0
+        self._route, self._ending, self._has_heard = route, "", False
         address, self._listener = f"ipc://@gpusched-{secrets.token_hex(12)}", side.new_socket()
         self._listener.bind(side.side_path(address))
         self._listener.listen()
@@ -85,6 +86,7 @@ class Outpost(Peer):
 
     def serve(self) -> str:
         """Gives the reason why it ended."""
+        self._started = monotonic()
         self._keep_house()
         try:
             while not self._ending:
@@ -115,7 +117,7 @@ class Outpost(Peer):
             self._ending = f"its connection to {self._route.address} broke."
         while not self._ending and sockets.is_readable(self._bridge):
             parcel, data = _parcels.decode(self._bridge.recv()), self._bridge.recv(copy=False)
-            self._silence = 0
+            self._has_heard = True
             if parcel.token == self.token:
                 self._obey(_for_worker.decode(parcel.body))
             elif parcel.fetched:
@@ -135,8 +137,7 @@ class Outpost(Peer):
         self._ending = f"its worker {how}."
 
     def _keep_house(self) -> None:
-        self._silence += 1
-        if self._silence > _SILENT_SECONDS:
+        if not self._has_heard and monotonic() > self._started + _CONNECT_SECONDS:
             self._ending = f"it cannot reach {self._route.address}. Open that port (ray.port)."
         for hold in self.holds.values():
             hold.pool.trim()

@@ -1,5 +1,7 @@
 """Keeps lately sent pieces in the object store, so that those sent again cross to a node once."""
 
+import threading
+from collections import OrderedDict
 from collections.abc import Hashable
 from concurrent.futures import Future
 from time import monotonic
@@ -7,27 +9,37 @@ from typing import Any
 
 import ray
 
+from gpusched_client.markers import Array
+
 _KEPT_SECONDS = 30.0
 
 
 class Shelf:
-    def __init__(self) -> None:
-        self._references: dict[Hashable, Future[Any]] = {}
-        self._last_used: dict[Hashable, float] = {}
+    def __init__(self, room: int) -> None:
+        """Past `room` bytes the oldest go, or Ray would spill them to disk."""
+        self._room, self._lock = room, threading.Lock()
+        self._pieces = OrderedDict[Hashable, tuple[Future[Any], int, float]]()
 
-    def put(self, key: Hashable, parts: object) -> Any:
+    def put(self, key: Hashable, parts: list[Array]) -> Any:
         """From any thread. The key must stand for the bytes."""
-        self._last_used[key], new = monotonic(), Future[Any]()
-        if (found := self._references.setdefault(key, new)) is new:
+        new, size = Future[Any](), sum(map(len, parts))
+        with self._lock:
+            found = self._pieces.pop(key, (new,))[0]
+            self._pieces[key] = found, size, monotonic()
+            self._room -= size * (found is new)
+        self.sweep()
+        if found is new:
             try:
                 new.set_result(ray.put(parts))
             except Exception as error:
-                self._references.pop(key, None)
                 new.set_exception(error)
         return found.result()
 
     def sweep(self) -> None:
-        for key, last_used in self._last_used.copy().items():
-            if monotonic() > last_used + _KEPT_SECONDS:
-                del self._last_used[key]
-                self._references.pop(key, None)
+        with self._lock:
+            while self._pieces:
+                _, size, last_used = next(iter(self._pieces.values()))
+                if self._room >= 0 and monotonic() < last_used + _KEPT_SECONDS:
+                    return
+                self._pieces.popitem(last=False)
+                self._room += size

@@ -7,7 +7,7 @@ from gpusched.protocol.jobs import ALL_LAUNCHED, WRITE, Arriving, Extras, Fixed,
 from gpusched.protocol.messages import Run
 from gpusched_worker.device import Event
 from gpusched_worker.kernels import Launcher
-from gpusched_worker.lanes import Lane
+from gpusched_worker.lanes import SCRATCH_BYTES, Lane
 from gpusched_worker.layout import Layout, Pointer, Span
 from gpusched_worker.overruns import Guards
 from gpusched_worker.work import LARGE_COPY_BYTES, Kept, Resources, Steps, Work
@@ -43,8 +43,10 @@ class Execution(Work):
         size = layout.arrange()
         if run.launches[0].debug and self.device.is_sanitized:
             yield from self._allocate_apart(layout)
-        elif size:
+        elif size > SCRATCH_BYTES:
             layout.move_to((yield from self._allocate(size)))
+        elif size:
+            layout.move_to(lane.scratch or (yield from self.with_memory(lane.allocate_scratch)))
         is_large = size >= LARGE_COPY_BYTES
 
         for span in layout.spans:

@@ -8,6 +8,7 @@ from collections.abc import Hashable
 
 from gpusched_worker.device import Device, Event
 
+SCRATCH_BYTES = 256 << 10  # that a lane keeps, which spares a small job two calls
 Gates = dict[Hashable, tuple["Lane", Event]]  # who went through last, and when it will be through
 
 
@@ -16,7 +17,11 @@ class Lane:
         self._device, self._gates, self.number = device, gates, number
         self.stream = device.new_stream()
         self.events = [device.new_event() for _ in range(4)]
-        self._used = 0
+        self._used = self.scratch = 0
+
+    def allocate_scratch(self) -> int:
+        self.scratch = self._device.allocate(SCRATCH_BYTES, self.stream)
+        return self.scratch
 
     def mark(self) -> Event:
         """An event at this point of the stream."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gpusched.errors import OutOfMemory, ProtocolError
 from gpusched.protocol import messages, side
 from gpusched.protocol.jobs import OFFSET_BITS, Home
-from gpusched.protocol.memory import address_of
+from gpusched.protocol.memory import address_of, create_segment
 from gpusched_worker.device import Device
 
 _OFFSET_MASK = (1 << OFFSET_BITS) - 1
@@ -62,7 +62,8 @@ class Mappings:
         return self._segments.get(number) or self._segments.setdefault(number, self._map(number))
 
     def _map(self, number: int, home: Home | None = None) -> Mapping:
-        with side.fetched(self._side_socket, number, home, self._device.new_slab) as (shared, file):
+        make = create_segment if home and home.on_host else self._device.new_slab
+        with side.fetched(self._side_socket, number, home, make) as (shared, file):
             if home and not home.on_host:
                 return Mapping(self._device.map_slab(file, shared.size), shared.size, False, None)
             return self._map_host(file, shared)

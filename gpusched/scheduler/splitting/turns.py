@@ -19,6 +19,7 @@ from gpusched.scheduler.state import QUEUED, Client, Crew, Slices, State, Task, 
 
 _CREWS_A_CLIENT = 4  # apart from plans; each may hold memory on every device
 _PROGRESS_SECONDS = 0.02
+_WORTH_MORE_DEVICES = 0.01  # seconds on the fastest
 
 
 def serve(state: State, client: Client, queue: deque[Task]) -> bool:
@@ -29,7 +30,6 @@ def serve(state: State, client: Client, queue: deque[Task]) -> bool:
     queue.popleft()
     if task.stage is not QUEUED:
         return True
-    state.splits += task.launch.kernel != TRANSFER
     problem = moves.why_unreadable(task)
     try:
         if not problem and not _starts_crew(state, client, task):
@@ -72,6 +72,8 @@ def _choose(
         return None
     described = Description(job, launch, client.kernels[launch.kernel], split, task)
     choice = Choice(state, described)
+    known = [*choice.pace.seconds.values(), *choice.pace.whole.seconds.values()]
+    state.splits += min(known, default=0) > _WORTH_MORE_DEVICES
     loads = [client.kernels[number].loads or {} for number in (split.kernel, split.checked)]
     return described, choice, choice.workers(loads[0].keys() & loads[1].keys())
 

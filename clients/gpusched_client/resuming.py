@@ -21,8 +21,8 @@ def refusals(unfinished: dict[int, Staged]) -> dict[int, Exception]:
         staged.daemons += 1
         if staged.resident:
             refused[number] = DataLost(
-                "The daemon restarted, and this job's resident arrays were lost with it. Fill them "
-                "again with .set()."
+                "The daemon, or its gateway, restarted, and this job's resident arrays were lost "
+                "with it. Fill them again with .set()."
             )
         elif any(accesses[stretch[0]] == READ | WRITE for stretch in stretches):
             refused[number] = DataLost(

@@ -146,8 +146,6 @@ def _judge(state: State, run: Run, loss: Loss) -> list[Task]:
                 endings.spoil(task, str(error) if task is loss.overdue else loss.event.reason)
             endings.fail(state, run.client, task, problem)
         else:
-            if task.failure and task.replaces_array:  # its old contents have gone already
-                endings.spoil(task, loss.event.reason)
             task.note(
                 state.now, f"Its context on device {loss.worker.id} ended: {loss.event.reason}"
             )

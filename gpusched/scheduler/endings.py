@@ -177,6 +177,8 @@ def _problem_of(task: Task, failure: Failure) -> Problem:
 def run_again(state: State, client: Client, tasks: list[Task]) -> None:
     """Ahead of the client's other jobs, unless a failure has reached them meanwhile."""
     for task in tasks:
+        if task.failure and task.replaces_array:  # its old contents have gone already
+            spoil(task, task.failure.problem.message)
         order.on_stopped(task)
     for task in tasks:
         if task.stage is BLOCKED and task.failure:

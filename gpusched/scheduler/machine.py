@@ -19,7 +19,10 @@ from gpusched.scheduler.splitting import crews
 from gpusched.scheduler.state import RUNNING, Client, Crew, Kernel, State, User, Worker
 
 _RESTARTED = Problem.of(
-    DataLost("A resident array was lost when the daemon restarted. Fill it again with .set().")
+    DataLost(
+        "A resident array was lost when the daemon, or its gateway, restarted. Fill it again with "
+        ".set()."
+    )
 )
 
 

@@ -27,12 +27,12 @@ def on_ran(state: State, context: Context, ran: Ran) -> None:
         elif ran.problem and ran.problem.kind == Crowded.__name__ and not ran.had_effects:
             for task in run.tasks:
                 task.note(state.now, f"It found no memory on device {context.worker.id}.")
-            _put_back(state, run)
+            endings.run_again(state, run.client, run.tasks)
             moves.on_crowded(state, run.client, run.tasks, context)
         elif ran.problem:
             _on_problem(state, run, ran.problem, ran.had_effects)
         else:
-            _put_back(state, run)
+            endings.run_again(state, run.client, run.tasks)
         contexts.close_if_abandoned(state, context)
     if context.is_retiring or context.worker.is_drained:
         retiring.review(state, context.worker)
@@ -77,13 +77,6 @@ def _on_success(state: State, run: Run, measured: Measured) -> None:
         _on_slice(state, run, slices, measured)
     else:
         endings.finish(state, run.client, run.tasks, worker, measured)
-
-
-def _put_back(state: State, run: Run) -> None:
-    for task in run.tasks:
-        if task.failure and task.replaces_array:  # its old contents have gone already
-            endings.spoil(task, task.failure.problem.message)
-    endings.run_again(state, run.client, run.tasks)
 
 
 def _on_mixed(state: State, run: Run, measured: Measured, overruns: dict[int, Problem]) -> None:

@@ -94,3 +94,14 @@ def test_a_taken_port_stops_the_start(tmp_path):
     service.close()
     assert done.returncode == 1
     assert "Address already in use" in done.stderr
+
+
+def test_a_users_pinned_memory_keeps_to_the_quota(device):
+    address = f"127.0.0.1:{free_port()}"
+    settings = {"metrics_address": address, "quota.pinned_memory": "30 MiB"}
+    with Service(devices=[device], **settings) as service, gs.connect(service.address) as client:
+        service.url, n = f"http://{address}", 5 << 20
+        x, y = client.empty(n, "f4"), client.empty(n, "f4")
+        x[:], y[:] = 1, 2
+        assert set(saxpy_over(client, n)(3, x, y, n)["y"][:: n // 7]) == {5}
+        expect(service, {("jobs_total", "done"): 1, ("host_memory_bytes", "pinned"): 20 << 20})

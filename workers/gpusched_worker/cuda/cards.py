@@ -1,6 +1,7 @@
 """Finds a card, and reads what it can do."""
 
 import uuid
+from functools import partial
 from typing import Any
 
 from cuda.bindings import driver
@@ -34,6 +35,11 @@ def _can_read(card: Any, other: Any) -> bool:
     return int(card) == int(other) or bool(checked(driver.cuDeviceCanAccessPeer(card, other)))
 
 
+def _attribute(card: Any, name: str) -> int:
+    attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(checked(driver.cuDeviceGetAttribute(attribute, card)))
+
+
 def start_driver() -> int:
     """Gives the newest CUDA that it supports: 13020 for 13.2."""
     try:
@@ -55,6 +61,10 @@ def open_card(name: str) -> Any:
     cards = _visible_cards()
     for index, card in enumerate(cards):
         if name in (str(index), _uuid(card)):
+            if not _attribute(card, "MEMORY_POOLS_SUPPORTED"):
+                raise Unavailable(
+                    "it has no memory pools, which cards before sm_60 and some virtual ones lack."
+                )
             checked(driver.cuCtxSetCurrent(checked(driver.cuDevicePrimaryCtxRetain(card))))
             return card
     visible = ", ".join(f"cuda:{index} ({_uuid(card)})" for index, card in enumerate(cards))
@@ -62,10 +72,7 @@ def open_card(name: str) -> Any:
 
 
 def read_info(card: Any) -> DeviceInfo:
-    def read(name: str) -> int:
-        attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(checked(driver.cuDeviceGetAttribute(attribute, card)))
-
+    read = partial(_attribute, card)
     limits = Limits(
         block=(read("MAX_BLOCK_DIM_X"), read("MAX_BLOCK_DIM_Y"), read("MAX_BLOCK_DIM_Z")),
         grid=(read("MAX_GRID_DIM_X"), read("MAX_GRID_DIM_Y"), read("MAX_GRID_DIM_Z")),

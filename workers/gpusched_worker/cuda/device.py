@@ -1,6 +1,7 @@
 """A card, through the driver API."""
 
 from collections.abc import Callable
+from functools import cache
 
 from cuda.bindings import driver
 
@@ -21,13 +22,21 @@ _PENDING_LAUNCHES = 32_768
 _LIMITS = driver.CUlimit
 
 
+@cache
+def _for_card(pinned: int) -> int:
+    """Only copies take the host's address everywhere. Under WSL the card has another."""
+    return int(checked(driver.cuMemHostGetDevicePointer(pinned, 0)))
+
+
 class CudaDevice:
     def __init__(self, name: str, is_sanitized: bool) -> None:
         self.is_sanitized = is_sanitized
         card = cards.open_card(name)
         self.info = cards.read_info(card)
         self._card = int(card)
-        self._limits: dict[int, int] = {}
+        stack = _LIMITS.CU_LIMIT_STACK_SIZE  # which no job may lower for the context's others
+        self._limits: dict[int, int] = {stack: checked(driver.cuCtxGetLimit(stack))}
+        self._streams: list[Stream] = []
         self._textures, self._builtins = Textures(), Builtins()
         self._pool = checked(driver.cuDeviceGetDefaultMemPool(card))
         keep = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
@@ -59,11 +68,12 @@ class CudaDevice:
 
     def pin(self, address: int, size: int) -> None:
         try:
-            checked(driver.cuMemHostRegister(address, size, 0))
+            checked(driver.cuMemHostRegister(address, size, driver.CU_MEMHOSTREGISTER_DEVICEMAP))
         except LaunchError as error:
             raise OutOfMemory(str(error)) from None
 
     def unpin(self, address: int) -> None:
+        _for_card.cache_clear()
         checked(driver.cuMemHostUnregister(address))
 
     def allocate(self, size: int, stream: Stream) -> int:
@@ -73,6 +83,10 @@ class CudaDevice:
         checked(driver.cuMemFreeAsync(address, stream))
 
     def trim(self) -> None:
+        # The pool may keep what was freed until the host has seen that stream get so far.
+        for stream in self._streams:
+            if not driver.cuStreamQuery(stream)[0]:
+                checked(driver.cuStreamSynchronize(stream))
         checked(driver.cuMemPoolTrimTo(self._pool, 0))
 
     def new_slab(self, size: int) -> int:
@@ -85,13 +99,13 @@ class CudaDevice:
         slabs.unmap(address, size)
 
     def write_word(self, address: int, value: int, stream: Stream) -> None:
-        checked(driver.cuStreamWriteValue32(stream, address, value, 0))
+        checked(driver.cuStreamWriteValue32(stream, _for_card(address), value, 0))
 
     def arm(self, guards: bytes, stream: Stream) -> None:
         self._builtins.guard(guards, 0, stream)
 
     def check(self, guards: bytes, overruns: int, stream: Stream) -> None:
-        self._builtins.guard(guards, overruns, stream)
+        self._builtins.guard(guards, _for_card(overruns), stream)
 
     def stir(self, address: int, count: int, stream: Stream) -> None:
         self._builtins.stir(address, count, stream)
@@ -115,7 +129,9 @@ class CudaDevice:
         checked(driver.cuStreamSynchronize(stream))
 
     def new_stream(self) -> Stream:
-        return checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        stream = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self._streams.append(stream)
+        return stream
 
     def new_event(self) -> Event:
         return checked(driver.cuEventCreate(0))

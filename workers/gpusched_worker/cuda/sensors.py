@@ -14,10 +14,10 @@ _THE_CHIP = 0  # NVML_TEMPERATURE_GPU, whose name differs between versions of th
 
 
 def _read(call: Callable[..., Any], *arguments: Any) -> Any:
-    """None where this card, this driver or this user lacks it."""
+    """None where this card, this driver or this user lacks it, or a name is not UTF-8."""
     try:
         return call(*arguments)
-    except (nvml.NvmlError, DynamicLibNotFoundError, RuntimeError):
+    except (nvml.NvmlError, DynamicLibNotFoundError, RuntimeError, UnicodeDecodeError):
         return None
 
 

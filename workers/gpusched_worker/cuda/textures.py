@@ -4,7 +4,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from gpusched.errors import LaunchError
+from gpusched.errors import Error, LaunchError
 from gpusched.protocol.jobs import Texture
 from gpusched_worker.cuda.calls import checked
 from gpusched_worker.device import Stream
@@ -25,7 +25,7 @@ class Textures:
         try:
             _upload(texture, source, array, stream)
             made = _new_object(texture, array)
-        except LaunchError:
+        except Error:
             checked(driver.cuArrayDestroy(array))
             raise
         self._held[int(made)] = made, array

@@ -53,6 +53,16 @@ def test_a_declared_signature_is_checked_against_the_binary(compiler, target, bi
         build(compiler, target, binaries[form], kernel="daxpy")
 
 
+@pytest.mark.parametrize("form", ["whole", "shard"])
+def test_ptx_may_use_what_only_its_card_has(compiler, binaries, form):
+    ptx = binaries["ptx"].replace(b"sm_75", b"sm_90a")
+    ptx = ptx.replace(b"ret;", b"wgmma.fence.sync.aligned;\nret;")
+    source = Source("file", {}, binary=ptx, form=form)
+    assert compiler.build(source, "sm_90").info.name == "saxpy"
+    with pytest.raises(gs.CompileError, match="cannot be built for sm_100"):
+        compiler.build(source, "sm_100")
+
+
 def test_a_binary_that_does_not_fit_names_both_sides(compiler, target, binaries):
     with pytest.raises(gs.CompileError, match=rf"built for sm_\d+, and the card is {target}"):
         build(compiler, target, binaries["foreign"])

@@ -42,7 +42,8 @@ def test_the_cache_drops_the_least_recently_used(tmp_path):
 
 def test_the_contexts_own_ptx_assembles_for_the_oldest_card():
     code = (ROOT / "workers/gpusched_worker/cuda/builtin.ptx").read_bytes() + b"\0"
-    assert sorted(Cubin(nvrtc.link("builtin.ptx", code, "sm_75", [])).kernels) == ["guard", "stir"]
+    image = nvrtc.link("builtin.ptx", code, nvrtc.architectures()[0], [])
+    assert sorted(Cubin(image).kernels) == ["guard", "stir"]
 
 
 @pytest.mark.parametrize("form", ["shard", "checked"])

@@ -78,6 +78,8 @@ def assemble(path: str, ptx: str, target: str, *options: str) -> bytes:
         lambda m: m[0] if int(m[2]) % 16 else f".shared .align 16 {m[1]}", ptx
     )
     libraries = [toolkit.device_runtime()] if re.search(r"\.extern.*\b_*cuda", ptx) else []
+    if re.search(rf"\.target\s+{target}a\b", ptx):  # with instructions that only this card has
+        target += "a"
     return link(path, aligned.encode() + b"\0", target, libraries, *options)
 
 

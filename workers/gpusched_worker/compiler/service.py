@@ -21,6 +21,7 @@ from gpusched_worker.compiler.unit import Unit, compile_unit, listing
 from gpusched_worker.cpu import build as cpu_build
 
 _CPU_POSES_AS = "sm_75"
+_NEED_CUDA_12 = ("sm_60", "sm_61", "sm_70")
 
 
 class Compiler:
@@ -66,9 +67,10 @@ class Compiler:
     def _check_target(self, target: str) -> None:
         if target not in self._architectures:
             major, minor = nvrtc.version()
+            advice = " For that card: pip install 'gpusched[cu12]'" * (target in _NEED_CUDA_12)
             raise CompileError(
                 f"NVRTC {major}.{minor} compiles for {', '.join(self._architectures)}, "
-                f"and not for {target}."
+                f"and not for {target}.{advice}"
             )
 
     def _build(self, source: Source, target: str) -> Binary:
@@ -120,7 +122,7 @@ def _only_kernel(source: Source, unit: Unit) -> str:
 def _fingerprint(nvrtc_path: str) -> str:
     """Changes with NVRTC, NVIDIA's headers and the code here."""
     package = Path(__file__).parent.parent
-    own = sorted(path for end in ("py", "h", "ptx") for path in package.rglob(f"*.{end}"))
+    own = sorted(path for end in ("py", "h", "cu", "ptx") for path in package.rglob(f"*.{end}"))
     installed = [
         (path, os.stat(path).st_mtime_ns) for path in (nvrtc_path, *toolkit.header_folders())
     ]

@@ -13,10 +13,10 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from gpusched.cluster import RaySettings
 from gpusched.errors import ConfigError
 from gpusched.protocol.side import side_path
 from gpusched.quotas import Quota
+from gpusched.ray_settings import RaySettings
 from gpusched.units import Duration, Size, duration_text, parse, plain_number, size_text
 
 # Only a remote client runs where it is unknown, and that just stops checking its arrays against it.
@@ -134,6 +134,11 @@ def _check_ray(ray: RaySettings) -> None:
         raise ConfigError("Ray is not installed. On each node, run: pip install 'gpusched[ray]'")
 
 
+def host_and_port(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]*"), int(port)
+
+
 def _check_listener(key: str, value: str | None, example: str = "0.0.0.0:7411") -> None:
     if value is not None and not (
         (found := _LISTENER.fullmatch(value)) and 0 < int(found[2]) < 65536
@@ -164,13 +169,13 @@ def _converted(table: Any, kind: Any, prefix: str) -> Any:
 
 
 def read_config(path: Path | None, ray: dict[str, Any] | None = None) -> Config:
-    """`ray` comes from the command line, and goes before the file's."""
+    """`ray` is from `gpusched ray`, and goes before the file's."""
     if path is None:
-        return make_config({"ray": ray})
+        return make_config({} if ray is None else {"ray": {"address": "auto"} | ray})
     try:
         settings = tomllib.loads(path.read_text("utf-8-sig"))
-        if ray and isinstance(settings.setdefault("ray", {}), dict):
-            settings["ray"] |= ray
+        if ray is not None and isinstance(own := settings.get("ray", {}), dict):
+            settings["ray"] = {"address": "auto"} | own | ray
         return make_config(settings)
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8 text. Save it with that encoding.") from None

@@ -1,5 +1,6 @@
 """Every error that gpusched raises. Each says what happened, to what, and what to do."""
 
+import struct
 from concurrent.futures import CancelledError
 
 
@@ -65,6 +66,14 @@ class NoSuchJob(Error):
 
 class ProtocolError(Error):
     """A message is malformed, or comes from another version of gpusched."""
+
+
+# What working on a job with senseless numbers raises.
+MALFORMED = (struct.error, ValueError, LookupError, ArithmeticError)
+
+
+def malformed(error: Exception) -> ProtocolError:
+    return ProtocolError(f"A job is malformed: {error!r}.")
 
 
 _KINDS: list[type[Exception]] = [*Error.__subclasses__(), CancelledError]

@@ -7,6 +7,7 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, NamedTuple
 
+from gpusched.config import host_and_port
 from gpusched.errors import Unavailable
 
 _HEADERS = {
@@ -45,13 +46,10 @@ class _Handler(BaseHTTPRequestHandler):
 
 class WebServer(ThreadingHTTPServer):
     def __init__(self, address: str, answer: Callable[[str], Page]) -> None:
-        host, _, port = address.rpartition(":")
-        self.answer, self.address_family = (
-            answer,
-            socket.AF_INET6 if "[" in host else socket.AF_INET,
-        )
+        self.answer = answer
+        self.address_family = socket.AF_INET6 if "[" in address else socket.AF_INET
         try:
-            super().__init__((host.strip("[]*"), int(port)), _Handler)
+            super().__init__(host_and_port(address), _Handler)
         except OSError as error:
             raise Unavailable(f"gpusched cannot listen at {address}: {error.strerror}.") from None
 

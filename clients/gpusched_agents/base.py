@@ -14,6 +14,7 @@ from gpusched.errors import Error
 from gpusched.processes import die_with, take_orders, wake_on
 from gpusched.protocol import messages, sockets
 from gpusched.protocol.codec import Decoder, encode
+from gpusched_agents.errands import Errands
 
 log = logging.getLogger("gpusched")
 _decoder = Decoder[messages.ToAgent](messages.ToAgent)
@@ -27,6 +28,8 @@ class Agent:
         self._daemon = sockets.connect(self.address, self.token)
         self._poller, self._handlers = zmq.Poller(), dict[Any, Callable[[], object]]()
         self._is_running = True
+        self.errands = Errands()
+        self.watch(self.errands.doorbell, self.errands.run)
         self.watch(self._daemon, self._obey)
         self.watch(wake_on(signal.SIGTERM), lambda: setattr(self, "_is_running", False))
 

@@ -1,7 +1,6 @@
 """Keeps detached jobs: stores them, has them run, and hands out their results."""
 
 import contextlib
-import os
 from collections import deque
 from time import monotonic
 from typing import Any
@@ -29,8 +28,6 @@ class Keeper(Agent):
         self._ended, self._waiting = deque[Work](), list[tuple[float, messages.Keeping]]()
         self._uploads: dict[int, set[tuple[str, int]]] = {}  # unsealed, by client
         self._next_expiry = self._next_try = 0.0
-        self._bell = os.eventfd(0, os.EFD_NONBLOCK)
-        self.watch(self._bell, lambda: os.eventfd_read(self._bell))
         for job in self._store.unfinished_jobs():
             self._schedule(job)
 
@@ -129,13 +126,15 @@ class Keeper(Agent):
         return Reply([self._schedule(job)])
 
     def _carry_out(self, action: str, job: int, user: str) -> int:
+        store = self._store
+        change = {"cancel": store.cancel, "delete": store.delete, "rerun": store.rerun}[action]
         try:
             with self._store.transaction():
-                count: int = getattr(self._store, action)(job)
+                count = change(job)
         except Unavailable:
             self._store.drop_ballast()
             with self._store.transaction():
-                count = getattr(self._store, action)(job)
+                count = change(job)
         if action == "rerun":
             self._schedule(job)
         elif (runner := self._runners.get(user)) and (series := runner.series.get(job)):
@@ -159,7 +158,7 @@ class Keeper(Agent):
     def _note(self, work: Work) -> None:
         """On a runner's thread."""
         self._ended.append(work)
-        os.eventfd_write(self._bell, 1)
+        self.errands.add(bool)  # which wakes the loop
 
     def _feed(self, runner: Runner) -> None:
         """Higher priorities have a wider window, so that a long sweep holds up no urgent job."""

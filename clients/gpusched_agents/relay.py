@@ -87,7 +87,7 @@ class Relay:
             )
 
     def _refuse(self, error: Error) -> None:
-        self.stream.post(Kind.SIDE, encode(messages.Refused(0, messages.Problem.of(error))))
+        self.stream.post(Kind.SIDE, encode(messages.Refused.of(error)))
 
     def _on_side(self, request: messages.SideRequest) -> None:
         match request:

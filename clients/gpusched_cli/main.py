@@ -3,7 +3,7 @@
 import logging
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
 
@@ -35,7 +35,7 @@ def _options(defines: list[str] | None, flags: list[str] | None) -> list[str]:
     return [*(f"-D{define}" for define in defines or ()), *(flags or ())]
 
 
-def _serve(path: Path | None, **ray: object) -> None:
+def _serve(path: Path | None, ray: dict[str, Any] | None = None) -> None:
     from gpusched.daemon.server import Daemon
     from gpusched.daemon.systemd import set_up_logging
 
@@ -52,16 +52,17 @@ def serve(config: ConfigFile = None) -> None:
 
 @app.command()
 def ray(
-    address: Annotated[str, Option(help="The Ray head's host:port, or auto.")] = "auto",
+    address: Annotated[
+        str | None, Option(help="The head's host:port. By default the config's, or auto.")
+    ] = None,
     max_devices: Annotated[
         int | None, Option(help="Ask the autoscaler for up to this many.")
     ] = None,
     config: ConfigFile = None,
 ) -> None:
     """Run the daemon with a Ray cluster's GPUs, on one of its nodes."""
-    _serve(
-        config, address=address, **{"max_devices": max_devices} if max_devices is not None else {}
-    )
+    given = {"address": address, "max_devices": max_devices}
+    _serve(config, {key: value for key, value in given.items() if value is not None})
 
 
 @app.command()

@@ -82,8 +82,8 @@ def copy_abreast(arrays: Sequence[Any], keep: object) -> None:
     _helpers.wake(min(threads, len(pieces)) - 1)
     finished, in_place = set(), 0
     while in_place < len(pieces):
-        if done.empty():
-            _helpers.copy_one()
+        while done.empty() and _helpers.copy_one():  # the piece may be another caller's
+            pass
         if isinstance(outcome := done.get(), Exception):
             raise outcome
         finished.add(outcome)

@@ -121,7 +121,7 @@ class _Pump:
 
     def _run(self) -> None:
         try:
-            self._tcp.connect(self._link.endpoint)
+            remote.dial(self._tcp, self._link.endpoint)
             self._serve()
             self.stream.signal(Kind.GONE)
         except zmq.ZMQError as error:

@@ -113,7 +113,7 @@ class Client(Peer):
             daemon.segments.remove(segment)
 
     def refuse(self, request: int, error: Error) -> None:
-        self.send(messages.Refused(request, messages.Problem.of(error)))
+        self.send(messages.Refused.of(error, request))
 
     def list_devices(self, request: int) -> None:
         if failure := self._daemon.fleet.failure:

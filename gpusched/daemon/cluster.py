@@ -29,7 +29,7 @@ class Cluster:
         self.drained = Counter[str]()  # by an admin, and then lost: by the card or the node
         self._awaited: dict[int, float] = {}  # until when jobs wait for each device's successor
         self._claimed, self._claimed_until = 0, 0.0
-        self._wanted = self._splits = 0
+        self._wanted = self._splits = self._losses = 0
         self._waiting = self._backlog = 0  # jobs at the last review, and at both of the last two
         self._spare_until = 0.0  # while it lasts, devices that are free are taken
         self._started = self._granted = monotonic()
@@ -62,7 +62,8 @@ class Cluster:
                     worker.on_exit(reason)
                 else:
                     log.warning("An actor could not start: %s", reason)
-                if not self._posts:
+                self._losses += 1
+                if not self._posts and self._losses >= self._wanted:
                     self._fail_start(Unavailable(f"Ray's actor could not start: {reason}"))
             case messages.Refused(_, problem):
                 self._fail_start(rebuilt(problem.kind, problem.message))
@@ -134,7 +135,8 @@ class Cluster:
             return
         held, settings, now = len(self._posts), self._settings, monotonic()
         usable = sum(worker.is_usable for worker in self._posts.values())
-        self._claimed *= now < self._claimed_until
+        if now > self._claimed_until:
+            self._claimed = 0
         free = min(capacity.free, max(settings.min_devices - usable, 0))
         if self._backlog or now < self._spare_until:
             free = min(capacity.free, (settings.max_devices or capacity.total) - usable)
@@ -154,6 +156,7 @@ class Cluster:
             if worker.has_run or ledger.runs:
                 worker.has_run, worker.last_used = False, now
             is_moving = any(context.moves for context in ledger.contexts.values())
+            is_idle = not worker.is_leaving and now > worker.last_used + settings.idle_time
             may_leave = not self._backlog and (is_moving or ledger.used <= room)
             if worker.is_leaving and worker.is_empty:
                 self._spare_until = 0.0
@@ -161,11 +164,11 @@ class Cluster:
             elif worker.is_leaving and not (may_leave and spare >= 0 and worker.health.is_drained):
                 worker.is_leaving, worker.last_used, spare = False, now, spare + 1
                 worker.drain(False)
-            elif may_leave and spare > 0 and now > worker.last_used + settings.idle_time:
-                spare -= not worker.is_leaving
-                worker.is_leaving = True
+            elif may_leave and spare > 0 and is_idle:
+                worker.is_leaving, spare = True, spare - 1
                 worker.drain(True)
-            room -= ledger.used * (worker.is_leaving and not is_moving)
+            if worker.is_leaving and not is_moving:
+                room -= ledger.used
 
     def _stop_awaiting_successors(self) -> None:
         has_successor = any(ledger.up for ledger in self.daemon.state.workers.values())

@@ -71,7 +71,7 @@ class Compiler(Peer):
 
 
 def _refuse(request: Request, reason: str) -> None:
-    request.on_outcome(messages.Refused(0, messages.Problem.of(CompileError(reason))))
+    request.on_outcome(messages.Refused.of(CompileError(reason)))
 
 
 class Compilers:

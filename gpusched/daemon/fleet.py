@@ -89,18 +89,22 @@ class Fleet:
                 callback()
 
     def condemn(self, device: int, reason: str) -> None:
-        self.verdicts.pass_on(card := self.workers[device].card, reason)
-        for worker in self.workers:
-            if worker.card == card and worker.status.state != "gone" and not worker.is_condemned:
+        self.verdicts.pass_on(self.workers[device].card, reason)
+        for worker in self._on_card_of(device):
+            if not worker.is_condemned:
                 worker.obey_verdict()
 
     def pardon(self, device: int) -> None:
-        self.verdicts.lift(card := self.workers[device].card)
-        for worker in self.workers:
-            if worker.card == card and worker.is_condemned:
+        self.verdicts.lift(self.workers[device].card)
+        for worker in self._on_card_of(device):
+            if worker.is_condemned:
                 worker.is_condemned = False
                 worker.status = replace(worker.status, state="starting", problem="")
                 worker.test()
+
+    def _on_card_of(self, device: int) -> list[Worker]:
+        card = self.workers[device].card
+        return [w for w in self.workers if w.card == card and w.status.state != "gone"]
 
     def open_context(self, action: events.OpenContext) -> None:
         context = self.contexts[action.context] = self.workers[action.worker].take_context(

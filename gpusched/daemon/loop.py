@@ -14,7 +14,7 @@ import zmq
 from gpusched.errors import ProtocolError
 from gpusched.protocol import sockets, spinning
 from gpusched.protocol.codec import Decoder, encode
-from gpusched.protocol.messages import Message, Problem, Refused
+from gpusched.protocol.messages import Message, Refused
 
 log = logging.getLogger("gpusched")
 _MORE_TO_COME, _DONT_WAIT, _RCVMORE = int(zmq.SNDMORE), int(zmq.DONTWAIT), int(zmq.RCVMORE)
@@ -121,6 +121,6 @@ class Loop:
                     raise ProtocolError("A message is malformed: it has several frames.")
                 message = peer.decoder.decode(body)
             except ProtocolError as error:
-                peer.send(Refused(0, Problem.of(error)))
+                peer.send(Refused.of(error))
             else:
                 peer.receive(message)

@@ -34,10 +34,10 @@ class SideConnection:
             else:
                 self._close()
         except Error as error:
-            self._send(messages.Refused(0, messages.Problem.of(error)))
+            self._send(messages.Refused.of(error))
         except OSError as error:
             refusal = Unavailable(f"The daemon has run out of a resource: {error.strerror}.")
-            self._send(messages.Refused(0, messages.Problem.of(refusal)))
+            self._send(messages.Refused.of(refusal))
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)

@@ -93,6 +93,10 @@ class Refused(Message):
     request: int  # 0 where no request is to blame
     problem: Problem
 
+    @classmethod
+    def of(cls, error: Exception, request: int = 0) -> "Refused":
+        return cls(request, Problem.of(error))
+
 
 SideRequest = Hello | Share | Fetch | Keep | Unshare
 SideAnswer = Welcome | Shared | Refused

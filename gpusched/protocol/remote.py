@@ -10,8 +10,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import IntEnum
 from mmap import mmap
+from socket import gethostbyname
 from time import monotonic
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 import zmq
 
@@ -46,7 +48,8 @@ class Packet(NamedTuple):
 def open_tcp(kind: int, secret: str) -> Socket:
     socket = open_socket(kind)
     socket.curve_secretkey = bytes.fromhex(secret)
-    socket.sndhwm, socket.ipv6 = 0, True  # the window bounds what is sent
+    # A window bounds what is sent. With heartbeats, libzmq aborts at a full receiving queue.
+    socket.sndhwm = socket.rcvhwm = 0
     socket.heartbeat_ivl, socket.heartbeat_timeout = 2000, 10_000
     return socket
 
@@ -54,7 +57,7 @@ def open_tcp(kind: int, secret: str) -> Socket:
 def listen(address: str, secret: str) -> Socket:
     router = open_tcp(zmq.ROUTER, secret)
     router.curve_server, router.zap_domain, router.router_handover = True, b"gpusched", True
-    router.router_mandatory, router.rcvhwm, router.ipv6 = True, 64, "[" in address
+    router.router_mandatory, router.ipv6 = True, "[" in address
     try:
         router.bind(f"tcp://{address}")
     except zmq.ZMQError as error:
@@ -67,6 +70,15 @@ def open_dealer(secret: str, server: str, identity: bytes) -> Socket:
     dealer.curve_publickey = bytes.fromhex(public_of(secret))
     dealer.curve_serverkey, dealer.routing_id = bytes.fromhex(server), identity
     return dealer
+
+
+def dial(dealer: Socket, endpoint: str) -> None:
+    """Given the choice, ZeroMQ tries only IPv6, where most daemons do not listen."""
+    try:
+        gethostbyname(urlsplit(endpoint).hostname or "")
+    except (OSError, ValueError):
+        dealer.ipv6 = True
+    dealer.connect(endpoint)
 
 
 def places(rows: bytes, column: int) -> Iterator[Range]:

@@ -111,3 +111,9 @@ def fetched(
     finally:
         for descriptor in descriptors:
             os.close(descriptor)
+
+
+def join_as_context(address: str, token: bytes) -> socket.socket:
+    (connection := new_socket()).connect(side_path(address))
+    ask(connection, messages.Hello(messages.VERSION, token))
+    return connection

@@ -29,10 +29,10 @@ def add_plan(state: State, client: Client, plan: messages.DefinePlan) -> message
     loads = [part.loads for part in parts if part and part.loads and not part.plan]
     if len(loads) < len(parts) or plan.kernel in client.kernels:
         error = ProtocolError("A plan's kernel was not compiled through this client.")
-        return messages.Refused(plan.request, Problem.of(error))
+        return messages.Refused.of(error, plan.request)
     if len(client.kernels) > MAX_KERNELS:
         refusal = Denied(f"A client may hold {MAX_KERNELS:,} kernels and plans.")
-        return messages.Refused(plan.request, Problem.of(refusal))
+        return messages.Refused.of(refusal, plan.request)
     number = plan.kernel
     own = messages.LoadPlan(number, plan.launches, plan.steps)
     targets = set(state.targets).intersection(*loads)

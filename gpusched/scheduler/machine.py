@@ -74,7 +74,7 @@ def _on_message(state: State, client: Client, message: messages.ForScheduler) ->
             admission.admit(state, client, message)
         case messages.CreateArray() if len(client.arrays) >= admission.MAX_ARRAYS:
             error = Denied(f"A client may hold {admission.MAX_ARRAYS:,} resident arrays.")
-            state.actions.append(events.ToClient(client.id, messages.Refused(0, Problem.of(error))))
+            state.actions.append(events.ToClient(client.id, messages.Refused.of(error)))
         case messages.CreateArray() if message.array not in client.arrays:
             array = storage.new_array(client, message.array, message.size, message.guard)
             array.lost = _RESTARTED if message.is_lost else None

@@ -2,6 +2,7 @@ import asyncio
 import concurrent.futures
 import gc
 import itertools
+import os
 import threading
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import gpusched as gs
-from support import A_WHILE, INDEX, SAXPY, floats, saxpy_over, spinner
+from support import A_WHILE, INDEX, SAXPY, floats, program, saxpy_over, spinner
 
 
 def test_a_call_writes_into_the_array_passed(client):
@@ -223,3 +224,15 @@ def test_a_list_of_middling_items_of_every_kind_maps_in_order(client):
             assert isinstance(result, gs.ArgumentError)
         else:
             np.testing.assert_array_equal(result["y"], item["a"] * item["x"] + item["y"])
+
+
+def test_threads_with_large_arrays_share_one_core(client):
+    code = """
+from concurrent.futures import ThreadPoolExecutor
+with gs.connect(sys.argv[1]) as client, ThreadPoolExecutor(3) as threads:
+    n = 6_000_000
+    x, launch = np.ones(n, "f4"), saxpy_over(client, n)
+    print(*threads.map(lambda a: int(launch(a, x, gs.out(n), n)["y"][-1]), range(9)))"""
+    core = str(min(os.sched_getaffinity(0)))
+    with program(code, client.address, prefix=["timeout", "60", "taskset", "-c", core]) as user:
+        assert user.stdout.read() == "0 1 2 3 4 5 6 7 8\n"

@@ -1,5 +1,6 @@
 """The Ray actor that holds one device, and runs the ordinary worker on it."""
 
+import os
 from typing import Any
 
 import msgspec
@@ -20,16 +21,18 @@ class Actor:
         """Its node's id and address, and whether it can reach the daemon's local socket."""
         if version != messages.VERSION:
             raise Error("This node has another version of gpusched than the daemon.")
-        node = ray.get_runtime_context().get_node_id()
+        context = ray.get_runtime_context()
+        if cards := context.get_accelerator_ids().get("GPU"):  # Ray can be told to leave it unset
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(cards)
         with side.new_socket() as probe:
             is_reached = not probe.connect_ex(side.side_path(address))
-        return node, ray.util.get_node_ip_address(), is_reached
+        return context.get_node_id(), ray.util.get_node_ip_address(), is_reached
 
     def weigh(self, data: Any) -> None:
         """For timing the way here."""
 
     def serve_near(self, token: bytes, address: str, orders: dict[str, Any]) -> str:
-        """Gives the reason why it ended. Ray has left only its own card visible."""
+        """Gives the reason why it ended."""
         worker = spawn("gpusched_worker", orders | {"address": address, "token": token.decode()})
         return f"its worker {describe_exit(worker.wait())}."
 

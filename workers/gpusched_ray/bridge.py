@@ -1,7 +1,6 @@
 """The daemon's agent in a Ray cluster: it asks for actors, and carries far workers' messages."""
 
 import logging
-import os
 import signal
 import socket
 from itertools import count
@@ -10,11 +9,11 @@ from typing import Any, Literal
 
 import ray
 
+from gpusched.config import host_and_port
 from gpusched.errors import Error, Unavailable
 from gpusched.protocol import keys, messages, remote, sockets
 from gpusched.protocol.codec import Decoder
 from gpusched_agents.base import Agent, log, run
-from gpusched_ray.errands import Errands
 from gpusched_ray.freight import Parcel
 from gpusched_ray.line import Line
 from gpusched_ray.post import Post
@@ -26,11 +25,9 @@ _parcels = Decoder[Parcel](Parcel)
 
 def _join(address: str) -> None:
     on_term = signal.getsignal(signal.SIGTERM)
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
         if address != "auto":  # Ray itself would try for minutes
-            host, _, port = address.rpartition(":")
-            socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+            socket.create_connection(host_and_port(address), timeout=5).close()
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except Exception as error:  # Ray raises many kinds
         raise Unavailable(
@@ -46,9 +43,8 @@ class Bridge(Agent):
         self._is_under_systemd = orders["is_under_systemd"]
         self._posts: dict[str, Post] = {}  # by their keys
         self._numbers, self._wanted, self._next_review, self._rests_until = count(), 0, 0.0, 0.0
-        self.errands, self._secret = Errands(), keys.new_secret()
+        self._secret = keys.new_secret()
         self.parking: set[Line] = set()  # those with runs whose arrays a client is still staging
-        self.watch(self.errands.doorbell, self.errands.run)
         self.guard_with(self._posts.__contains__)
         try:
             _join(str(self.config.ray.address))
@@ -57,7 +53,7 @@ class Bridge(Agent):
             host = f"[{host}]" if ":" in host else host
             self.router = remote.listen(f"{host}:{self.config.ray.port or '*'}", self._secret)
         except Error as error:
-            self.tell_daemon(messages.Refused(0, messages.Problem.of(error)))
+            self.tell_daemon(messages.Refused.of(error))
             sleep(1)  # so that the daemon has the cause before it sees this process end
             raise
         (own,) = (node for node in ray.nodes() if node["NodeID"] == self.node)

@@ -1,57 +1,36 @@
 """Stands in for a far context: it sends each run's arrays ahead of it, and fetches its results."""
 
-import mmap
-import struct
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 import ray
+from ray.exceptions import ObjectStoreFullError, OutOfDiskError
 
-from gpusched.errors import Error, OutOfMemory, ProtocolError, Unavailable
-from gpusched.protocol import messages, remote, side, sockets
+from gpusched.errors import MALFORMED, Error, OutOfMemory, malformed
+from gpusched.protocol import messages, sockets
 from gpusched.protocol.codec import Decoder, encode
-from gpusched.protocol.jobs import ABANDONED, ARRAY, OFFSET_BITS, Home
-from gpusched.protocol.memory import create_segment
-from gpusched.ranges import Range
-from gpusched_client.markers import Array
 from gpusched_ray import freight
 from gpusched_ray.belt import Belt
-from gpusched_ray.freight import Area, Parcel
+from gpusched_ray.freight import Parcel
+from gpusched_ray.views import Parts, Views, pieces, within
 
 if TYPE_CHECKING:
     from gpusched_ray.post import Post
 
-_PIECES, _LEAST_PIECE, _LARGEST_PIECE = 6, 2 << 20, 16 << 20
 # Ray takes milliseconds for any object, but scales with the nodes, unlike the one socket.
 _INLINE_BYTES, _INLINE_BYTES_WHEN_IDLE = 2 << 20, 8 << 20
 _decoder = Decoder[messages.ToContext](messages.ToContext)
-Parts = list[tuple[int, Array]]  # each at its offset in an area
-
-
-def _pieces(size: int) -> list[Range]:
-    """Several, so that storing, crossing and copying overlap."""
-    step = min(max(-(-size // _PIECES), _LEAST_PIECE), _LARGEST_PIECE)
-    return [(start, start + step) for start in range(0, size, step)]
-
-
-def _within(parts: Parts, start: int, end: int) -> Iterator[tuple[int, Array]]:
-    for offset, part in parts:
-        if offset < end and start < offset + len(part):
-            yield max(offset - start, 0), part[max(start - offset, 0) : end - offset]
 
 
 class Line:
     def __init__(self, post: "Post", token: bytes) -> None:
         self._post, self._token, address = post, token, post.bridge.address
-        self._side = side.new_socket()
-        self._side.connect(side.side_path(address))
-        side.ask(self._side, messages.Hello(messages.VERSION, token))
+        self._views = Views(address, token)
         self._daemon = sockets.connect(address, token)
         post.bridge.watch(self._daemon, self._on_orders)
         self._outward, self._inward = Belt(post), Belt(post)
-        self._segments: dict[int, mmap.mmap] = {}
         self._parked: dict[int, tuple[messages.Run, bytes]] = {}
         self._fixed: set[int] = set()  # that the outpost has
         self._awaited: dict[int, tuple[int, Parts]] = {}  # by run: its targets' size, and homes
@@ -65,7 +44,7 @@ class Line:
                 if size <= len(data):
                     self._post.write(parts, np.frombuffer(data, np.uint8))
                 else:
-                    tasks = [partial(self._fetch, message.run, parts, *p) for p in _pieces(size)]
+                    tasks = [partial(self._fetch, message.run, parts, *p) for p in pieces(size)]
         self._inward.add(tasks, partial(self._report, message, bool(tasks)))
 
     def close_after_reports(self, then: Callable[[], object]) -> None:
@@ -76,9 +55,8 @@ class Line:
         if self._post.lines.pop(self._token, None):
             self._post.bridge.unwatch(self._daemon)
             self._daemon.close(linger=1000)
-            self._side.close()
+            self._views.close()
             self._post.bridge.parking.discard(self)
-            self._segments.clear()
             self._awaited.clear()
 
     def _report(self, message: messages.FromContext, was_fetched: bool, _: Error | None) -> None:
@@ -88,7 +66,7 @@ class Line:
 
     def _fetch(self, run: int, parts: Parts, start: int, end: int) -> None:
         data = ray.get(self._post.actor.unload.remote(run, start, end))
-        self._post.write(list(_within(parts, start, end)), data)
+        self._post.write(list(within(parts, start, end)), data)
 
     def unpark(self) -> None:
         """A run waits here while its client stages, and only those that come after it wait too."""
@@ -104,7 +82,7 @@ class Line:
         while not self._daemon.closed and sockets.is_readable(self._daemon):
             message = _decoder.decode(body := self._daemon.recv())
             if isinstance(message, messages.Unshare):
-                self._segments.pop(message.segment, None)
+                self._views.release(message.segment)
             elif isinstance(message, messages.Run):
                 self._parked[message.run] = message, body
             self.unpark()
@@ -116,14 +94,14 @@ class Line:
     def _send(self, message: messages.ToContext, body: bytes) -> bool:
         parcel, parts, tasks = Parcel(self._token, body), Parts(), list[Callable[[], None]]()
         try:
-            if isinstance(message, messages.Run) and not self._is_staged(message):
+            if isinstance(message, messages.Run) and not self._views.is_staged(message):
                 return False
             if isinstance(message, messages.Run | messages.Move):
                 tasks, parts = self._pack(message, parcel)
         except Error as error:
             parcel.problem = messages.Problem.of(error)
-        except (ValueError, LookupError, OverflowError, struct.error) as error:
-            parcel.problem = messages.Problem.of(ProtocolError(f"A job is malformed: {error!r}."))
+        except MALFORMED as error:
+            parcel.problem = messages.Problem.of(malformed(error))
         self._outward.add(tasks, partial(self._dispatch, parcel, parts))
         return True
 
@@ -144,14 +122,14 @@ class Line:
         identity, tasks = None, list[Callable[[], None]]()
         if isinstance(work, messages.Move):
             identity = work.source, work.version
-            parts, homes = self._parts_of(work.source), self._parts_of(work.target)
+            parts, homes = self._views.parts_of(work.source), self._views.parts_of(work.target)
         else:
-            parts = self._parts(sources, sources.ranges)
-            homes = self._parts(targets, freight.written(work, targets))
+            parts = self._views.parts(sources, sources.ranges)
+            homes = self._views.parts(targets, freight.written(work, targets))
         fixed = work.launches[0].fixed if isinstance(work, messages.Run) else None
         if fixed and fixed.id not in self._fixed:
             area = parcel.fixed = freight.area_of_fixed(fixed)
-            kept = self._parts(area, area.ranges)
+            kept = self._views.parts(area, area.ranges)
             tasks += self._loads(-work.run, area.size, kept, (*area.ranges, fixed.id))
             self._fixed.add(fixed.id)
         self._awaited[work.run] = targets.size, homes
@@ -163,45 +141,15 @@ class Line:
         self, key: int, size: int, parts: Parts, identity: Hashable | None
     ) -> list[Callable[[], None]]:
         def load(start: int, end: int) -> None:
-            piece = [part for _, part in _within(parts, start, end)]
+            piece = [part for _, part in within(parts, start, end)]
             shelf = self._post.bridge.shelf
-            stored = shelf.put((identity, start), piece) if identity else ray.put(piece)
+            try:
+                stored = shelf.put((identity, start), piece) if identity else ray.put(piece)
+            except (ObjectStoreFullError, OutOfDiskError):
+                raise OutOfMemory("Ray's object store is full, on the daemon's node.") from None
             if reason := ray.get(
                 self._post.actor.load.remote(self._token, key, size, start, stored)
             ):
                 raise OutOfMemory(f"On {self._post.node}: {reason}")
 
-        return [partial(load, *piece) for piece in _pieces(size)]
-
-    def _is_staged(self, run: messages.Run) -> bool:
-        """Once its client has gone, so has the memory that this reads, and that fails the run."""
-        described = [(job.arrays, [*job.extras.arriving]) for job in run.jobs if job.extras]
-        if fixed := run.launches[0].fixed:
-            described.append((fixed.arrays, [*fixed.arriving]))
-        for arrays, arriving in described:
-            for row, counter, before in arriving:
-                if (count := self._bytes(counter, counter + 8).view(np.int64)[0]) == ABANDONED:
-                    raise Unavailable("The client was interrupted while it sent the job's arrays.")
-                if count < before + ARRAY.unpack_from(arrays, row * ARRAY.size)[1]:
-                    return False
-        return True
-
-    def _parts(self, area: Area, ranges: list[Range]) -> Parts:
-        offsets = area.moved(np.array([start for start, _ in ranges], np.uint64), 0).tolist()
-        return [(at, self._bytes(*each)) for at, each in zip(offsets, ranges, strict=True)]
-
-    def _parts_of(self, home: Home | None) -> Parts:
-        if not (home and home.on_host):
-            return []
-        self._map(home.slab, home)
-        return [(0, np.frombuffer(self._segments[home.slab], np.uint8, home.size, home.offset))]
-
-    def _bytes(self, start: int, end: int) -> Array:
-        self._map(start >> OFFSET_BITS, None)
-        return np.frombuffer(remote.view(self._segments, start, end), np.uint8)
-
-    def _map(self, number: int, home: Home | None) -> None:
-        if number not in self._segments:
-            make = partial(create_segment, is_lazy=True)  # this loop serves every device
-            with side.fetched(self._side, number, home, make) as (shared, file):
-                self._segments[number] = mmap.mmap(file, shared.size)
+        return [partial(load, *piece) for piece in pieces(size)]

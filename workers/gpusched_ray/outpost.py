@@ -21,8 +21,8 @@ from gpusched.daemon.side_connection import SideConnection
 from gpusched.errors import Denied
 from gpusched.protocol import keys, messages, remote, side, sockets
 from gpusched.protocol.codec import Decoder, encode
+from gpusched_agents.errands import Errands
 from gpusched_client.markers import Array
-from gpusched_ray.errands import Errands
 from gpusched_ray.freight import Parcel
 from gpusched_ray.hold import Hold
 
@@ -77,7 +77,7 @@ class Outpost(Peer):
         self._bridge = remote.open_dealer(route.secret, route.server_key, identity)
         # ZeroMQ would connect again, with whatever was under way lost.
         self._hang_ups = self._bridge.get_monitor_socket(zmq.EVENT_DISCONNECTED)
-        self._bridge.connect(f"tcp://{route.address}")
+        remote.dial(self._bridge, f"tcp://{route.address}")
         self.loop.watch(self._listener.fileno(), lambda: self._let_in(self._listener.accept()[0]))
         self.loop.watch(self.errands.doorbell, self.errands.run)
         for each in (self._bridge, self._hang_ups):

@@ -20,7 +20,8 @@ from gpusched.protocol.jobs import Measured
 from gpusched_client.markers import Array
 from gpusched_ray.actor import Actor
 from gpusched_ray.freight import Parcel
-from gpusched_ray.line import Line, Parts
+from gpusched_ray.line import Line
+from gpusched_ray.views import Parts
 
 if TYPE_CHECKING:
     from gpusched_ray.bridge import Bridge

@@ -32,6 +32,8 @@ class Shelf:
             try:
                 new.set_result(ray.put(parts))
             except Exception as error:
+                with self._lock:
+                    self._room += self._pieces.pop(key, (None, 0))[1]
                 new.set_exception(error)
         return found.result()
 

@@ -50,9 +50,7 @@ def serve(orders: dict[str, Any]) -> None:
     address, token, board = orders["address"], orders["token"].encode(), orders["board"]
     socket = sockets.connect(address, token)
     doorbell = [socket.fileno()]
-    side_socket = side.new_socket()
-    side_socket.connect(side.side_path(address))
-    side.ask(side_socket, messages.Hello(messages.VERSION, token))
+    side_socket = side.join_as_context(address, token)
     threading.Thread(target=keep_pulse, args=(board, side_socket), daemon=True).start()
     device = open_device(orders["device"], orders["is_wrapped"])
     known_answer.run_test(device)

@@ -1,12 +1,11 @@
 """Keeps several runs going at once, so that their uploads, kernels and downloads overlap."""
 
-import struct
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import count
 from time import monotonic
 
-from gpusched.errors import Crowded, Error, ProtocolError, rebuilt
+from gpusched.errors import MALFORMED, Crowded, Error, malformed, rebuilt
 from gpusched.protocol import messages
 from gpusched.protocol.jobs import TRANSFER
 from gpusched_worker.execution import Execution
@@ -17,7 +16,6 @@ from gpusched_worker.transfers import Moving, Transfer
 from gpusched_worker.work import PATIENCE_SECONDS, Bounced, Resources, Work
 
 _ENDED = object()
-_MALFORMED = (struct.error, ValueError, LookupError, OverflowError)
 Release = messages.ReleaseKernel | messages.ReleaseFixed | messages.Unshare
 
 
@@ -83,8 +81,8 @@ class Pipeline:
             ran.problem = messages.Problem.of(error)
             while isinstance(error, Crowded) and monotonic() < started + PATIENCE_SECONDS:
                 yield
-        except _MALFORMED as error:
-            ran.problem = messages.Problem.of(ProtocolError(f"A job is malformed: {error!r}."))
+        except MALFORMED as error:
+            ran.problem = messages.Problem.of(malformed(error))
         if not ran.measured:
             shared.computed[run.run] = None
             yield from work.abort()

@@ -1,13 +1,12 @@
 """A crew's life. Its work is a generator that adds jobs, and yields until it has news of them."""
 
-import struct
 from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from msgspec.structs import replace
 
-from gpusched.errors import DataLost, ProtocolError
+from gpusched.errors import MALFORMED, DataLost, malformed
 from gpusched.protocol.jobs import MAX_STDOUT, WRITE, Job, Launch, Measured
 from gpusched.protocol.messages import Failed, Finished, Problem
 from gpusched.protocol.splits import ShardTimes, SplitReport
@@ -18,7 +17,6 @@ from gpusched.scheduler.state import QUEUED, RUNNING, Array, Client, Crew, Reach
 T = TypeVar("T")
 Steps = Generator[None, None, T]
 _HALF_WRITTEN = "Some shards had run, so its client.empty array may be half written. Fill it again."
-MALFORMED = (LookupError, ValueError, ArithmeticError, struct.error)
 
 
 class Halt(Exception):
@@ -71,7 +69,7 @@ def see_through(state: State, crew: Crew, work: Steps[Tally | None]) -> Steps[No
     except Halt as halt:
         problem = halt.problem
     except MALFORMED as error:
-        problem = Problem.of(ProtocolError(f"A split job is malformed: {error!r}."))
+        problem = Problem.of(malformed(error))
     yield from stand_down(state, crew, stops_running=True)
     del owner.crews[task]
     if problem:

@@ -4,7 +4,7 @@ from collections import deque
 
 from msgspec.structs import replace
 
-from gpusched.errors import ProtocolError
+from gpusched.errors import MALFORMED, malformed
 from gpusched.protocol.jobs import TRANSFER, Job, Launch
 from gpusched.protocol.messages import LoadPlan, Problem, Progressed
 from gpusched.scheduler import admission, endings, moves, placement
@@ -38,8 +38,8 @@ def serve(state: State, client: Client, queue: deque[Task]) -> bool:
             state.enqueue(client, task)
             if error := admission.why_unplaceable(state, task):
                 problem = Problem.of(error)
-    except crews.MALFORMED as error:
-        problem = Problem.of(ProtocolError(f"A split job is malformed: {error!r}."))
+    except MALFORMED as error:
+        problem = Problem.of(malformed(error))
     if problem:
         endings.fail(state, client, task, problem)
     return True

@@ -28,7 +28,7 @@ def answer(compiler: Compiler, request: messages.ToCompiler) -> messages.FromCom
             return build(compiler, request.source, request.targets)
         return messages.Inspected(0, compiler.inspect(request.source, request.target))
     except CompileError as error:
-        return messages.Refused(0, messages.Problem.of(error))
+        return messages.Refused.of(error)
 
 
 def main() -> None:

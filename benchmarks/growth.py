@@ -77,6 +77,12 @@ def idle_share() -> float:
         return 100 * (ticks(os.getpid()) - before) / os.sysconf("SC_CLK_TCK") / 5
 
 
+def limits() -> None:
+    for workers in (256, 1024):
+        single, batched = (1e6 / scheduling_cost(300_000, 1, workers, s) for s in (0.01, 1e-5))
+        print(f"{workers:,} workers: {single:,.0f} jobs/s, or {batched:,.0f} tiny ones in batches")
+
+
 def main() -> None:
     gc.disable()  # the simulation keeps every ending, which the daemon does not
     base = min(scheduling_cost(1000, 1, 1) for _ in range(5))
@@ -84,9 +90,7 @@ def main() -> None:
     for size in ((1_000_000, 1, 1), (20_000, 200, 1), (20_000, 1, 256), (1_000_000, 200, 256)):
         ratio = scheduling_cost(*size) / base
         print("{:,} jobs, {} clients, {} workers".format(*size), f"cost {ratio:.2f}x that")
-    for workers in (256, 1024):
-        single, batched = (1e6 / scheduling_cost(300_000, 1, workers, s) for s in (0.01, 1e-5))
-        print(f"{workers:,} workers: {single:,.0f} jobs/s, or {batched:,.0f} tiny ones in batches")
+    limits()
     gc.enable()
     print(f"A queued job: {bytes_a_queued_job():.0f} bytes")
     print(f"Simulated devices of speeds 1:3 finish {uneven_finish():.1f}% after the ideal")
@@ -97,4 +101,5 @@ def main() -> None:
     print(f"Idle: {idle_share():.2f}% of a core")
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -12,6 +13,11 @@ def pytest_addoption(parser):
     parser.addoption("--devices", help="those of the shared daemon, such as cuda:0,cuda:0")
     parser.addoption("--ray", type=int, help="give the shared daemon this many far Ray nodes")
     parser.addoption("--rounds", type=int, default=1, help="how many times as long to fuzz")
+
+
+def pytest_configure():
+    # A shell's background job ignores it, and so would the programs that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

@@ -28,7 +28,8 @@ class Binder:
                 raise self.error(f"takes {len(self.names)} arguments, and got {len(arguments)}")
             self.check_names(keywords, self.names[len(arguments) :], complete=True)
             arguments += tuple(keywords[name] for name in self.names[len(arguments) :])
-        block, uses = bytearray(self._size), list[Any]()
+        block = bytearray(self._size)
+        uses: list[Any] = []
         for (name, put, at), value in zip(self._parameters, arguments):  # noqa: B905
             try:
                 put(value, block, at, uses)

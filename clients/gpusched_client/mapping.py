@@ -129,7 +129,7 @@ class _Map:
     def _finished(self, items: Iterable[Any], window: deque[Staged]) -> Iterator[Staged]:
         session, launch = self._session, self._launch
         complete, start, left = launch.kernel.binder.complete, self._start, self._left
-        held = 0
+        held, devices = 0, len(session.devices)
         failure, staged, ahead = None, Staged([]), list[tuple[Any, Staged, Packed]]()
         known = items if isinstance(items, list | tuple) else ()  # a generator may reuse its arrays
 
@@ -156,7 +156,7 @@ class _Map:
                     staged.outcome, has_left = error, True
                 window.append(staged)
                 held += staged.size
-                if len(window) >= (devices := len(session.devices)) * _JOBS_A_DEVICE or (
+                if len(window) >= devices * _JOBS_A_DEVICE or (
                     held > devices * _BYTES_A_DEVICE and len(window) >= session.least_jobs
                 ):
                     session.wait(first_has_ended)
@@ -164,6 +164,7 @@ class _Map:
                     session.wait(first_has_ended, 0)
                 else:
                     continue
+                devices = len(session.devices)
                 while window and window[0].outcome:
                     held -= window[0].size
                     yield window.popleft()

@@ -84,14 +84,15 @@ class Client(Peer):
 
     def _obey(self, message: messages.FromClient) -> None:
         match message:
+            case messages.Submit():
+                if not self._daemon.is_stopping:  # or its client sends it to the next daemon
+                    self._daemon.tell(events.ClientSent(self.id, message))
             case messages.Resume():
                 self.refuse(0, ProtocolError("Resume is not expected here."))
             case messages.ListDevices():
                 self._daemon.fleet.when_started(partial(self.list_devices, message.request))
             case messages.Compile() | messages.Inspect():
                 self._compile(message)
-            case messages.Submit() if self._daemon.is_stopping:
-                pass  # its client sends it to the next daemon
             case messages.Keeping():
                 self._daemon.agents.pass_to_keeper(self, message)
             case _ if isinstance(message, messages.Inquiry):

@@ -110,14 +110,23 @@ def memory_for(task: Task) -> int:
 
 
 def _refusal(state: State, client: Client, submit: messages.Submit) -> Error | None:
-    if not all(launch.kernel in client.kernels for launch in submit.launches):
-        return ProtocolError("The kernel was not compiled through this client.")
+    for launch in submit.launches:
+        if launch.kernel not in client.kernels:
+            return ProtocolError("The kernel was not compiled through this client.")
     launches, row = len(submit.launches), ARRAY.size
-    ids = {job.id for job in submit.jobs if job.launch < launches and not len(job.arrays) % row}
-    if len(ids) < len(submit.jobs) or not client.tasks.keys().isdisjoint(ids):
-        return ProtocolError("A job is malformed, or has the id of another unfinished one.")
-    if not client.arrays.keys() >= {use[1] for job in submit.jobs for use in job.resident}:
-        return ProtocolError("A job's resident array has been freed.")
+    ids: set[int] = set()
+    for job in submit.jobs:
+        if (
+            job.launch >= launches
+            or len(job.arrays) % row
+            or job.id in ids
+            or job.id in client.tasks
+        ):
+            return ProtocolError("A job is malformed, or has the id of another unfinished one.")
+        ids.add(job.id)
+        for _, array, _ in job.resident:
+            if array not in client.arrays:
+                return ProtocolError("A job's resident array has been freed.")
     if len(client.tasks) + len(ids) > state.max_jobs:
         return Denied(f"A client may have {state.max_jobs:,} unfinished jobs (max_queued_jobs).")
     if (user := client.user).jobs + len(ids) > user.quota.queued_jobs:

@@ -62,7 +62,8 @@ def choose(state: State, client: Client, queue: deque[Task], reserved: Reserved)
         context = worker.context_for(client.user, task.launch)
         is_free = worker in state.open and (context is None or is_free_for(context, task))
         return [worker] if is_free and not is_reserved(reserved, worker, client.user) else []
-    able, holders = list[Worker](), list[Worker]()
+    able: list[Worker] = []
+    holders: list[Worker] = []
     for worker in state.open:
         if not is_reserved(reserved, worker, client.user) and suits(task, worker):
             able.append(worker)

@@ -15,13 +15,10 @@ class Clock:
     def __init__(self, device: Device) -> None:
         self._device, self._anchor, self._time = device, device.new_event(), 0.0
 
-    def time_of(self, event: Event) -> float:
-        return self._time + self._device.elapsed(self._anchor, event)
-
     def notice(self, event: Event, pool: list[Event]) -> float:
         """When it happened, which was just now. It may be kept, and replaced in its pool."""
         now = monotonic()
-        predicted = self.time_of(event) if self._time else now
+        predicted = self._time + self._device.elapsed(self._anchor, event) if self._time else now
         if now > self._time + _RENEWAL_SECONDS:
             pool[[each is event for each in pool].index(True)], self._anchor = self._anchor, event
             self._time = min(predicted + _DRIFT * (now - self._time), now)

@@ -92,19 +92,22 @@ class Execution(Work):
             ended = lane.mark()
             if is_large:
                 lane.hold("download", ended)
+        yield from self.until(download_started)  # the earlier times are read during the download
+        upload = device.elapsed(started, uploaded) + self._keeping_seconds
+        kernels = [(count, device.elapsed(start, end) / count) for count, start, end in timed]
+        first = self._keeping_started or (started if uploads or self._textures else None)
+        uploading = None if first is None else device.elapsed(first, download_started)
+        computing = device.elapsed(timed[0][1], download_started)
         yield from self.until(ended)
         self.shared.board.note(self.id, len(jobs) + 1)
         self.overruns = guards.findings()
-
-        has_uploaded = uploads or self._textures or self._keeping_started
-        first = (self._keeping_started or started) if has_uploaded else None
-        return self.measured(
-            ended,
-            (first, timed[0][1], download_started if downloads else None),
-            (device.elapsed(started, uploaded) + self._keeping_seconds) / len(jobs),
-            device.elapsed(download_started, ended) / len(jobs),
-            [(count, device.elapsed(start, end) / count) for count, start, end in timed],
+        download = device.elapsed(download_started, ended)
+        leads = (
+            None if uploading is None else uploading + download,
+            computing + download,
+            download if downloads else None,
         )
+        return self.measured(ended, leads, upload / len(jobs), download / len(jobs), kernels)
 
     def lay_out(self) -> Layout:
         return Layout([job.arrays for job in self._run.jobs], not self._run.launches[0].debug)
@@ -176,7 +179,8 @@ class Execution(Work):
         if is_tracked or has_waited or launcher.gates or launcher.prints:
             mark = lane.mark()
 
-        timed, start, like, first = list[Timed](), launcher.start, run.jobs[0], 0
+        timed: list[Timed] = []
+        start, like, first = launcher.start, run.jobs[0], 0
         for index, (job, pointers) in enumerate(zip(run.jobs, layout.pointers, strict=True)):
             if (
                 job.parameters != like.parameters

@@ -69,8 +69,8 @@ class Replay(Work):
                     if array == written[number - 1] and access & WRITE
                 ]
             )
-        seconds = self.device.elapsed(started, ended)
-        return self.measured(checked, (None, started, None), 0.0, 0.0, [(1, seconds)])
+        seconds, lead = (self.device.elapsed(started, each) for each in (ended, checked))
+        return self.measured(checked, (None, lead, None), 0.0, 0.0, [(1, seconds)])
 
     def _graph(self, launcher: Launcher, repeats: int) -> Graph:
         plan = self._plan

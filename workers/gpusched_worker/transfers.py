@@ -33,8 +33,8 @@ class _Copy(Work):
         yield from self.until(ended)
         seconds = self.device.elapsed(started, ended)
         if gate == "download":
-            return self.measured(ended, (None, None, started), 0.0, seconds, [(1, 0.0)])
-        return self.measured(ended, (started, None, None), seconds, 0.0, [(1, 0.0)])
+            return self.measured(ended, (None, None, seconds), 0.0, seconds, [(1, 0.0)])
+        return self.measured(ended, (seconds, None, None), seconds, 0.0, [(1, 0.0)])
 
 
 class Transfer(_Copy):

@@ -89,19 +89,18 @@ class Work:
     def measured(
         self,
         ended: Event,
-        starts: tuple[Event | None, Event | None, Event | None],
+        leads: tuple[float | None, float | None, float | None],
         upload: float,
         download: float,
         kernels: list[tuple[int, float]],
     ) -> Measured:
-        """`ended` has just been reached. `starts` has one for each of STAGES that it had."""
-        clock = self.shared.clock
-        end = clock.notice(ended, self.lane.events)
-        first, second, third = starts
+        """`ended` has just been reached. Each of STAGES that it had began its lead before that."""
+        end = self.shared.clock.notice(ended, self.lane.events)
+        first, second, third = leads
         began = (
-            0.0 if first is None else clock.time_of(first),
-            0.0 if second is None else clock.time_of(second),
-            0.0 if third is None else clock.time_of(third),
+            0.0 if first is None else end - first,
+            0.0 if second is None else end - second,
+            0.0 if third is None else end - third,
         )
         return Measured(end, upload, download, kernels, self.printed(), began, self.lane.number)
 

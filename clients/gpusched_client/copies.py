@@ -15,7 +15,7 @@ from gpusched_client.markers import Array
 
 THREADS = max(1, min(12, CORES - 4), min(CORES, 2))
 _LEAST_PIECE, _LARGEST_PIECE = 512 << 10, 4 << 20
-_FEW_THREADS, _WORTH_ALL_THREADS = 8, 16 << 20  # for less, more threads cost more than they gain
+_FEW_THREADS, _WORTH_ALL_THREADS = 6, 16 << 20  # for less, more threads cost more than they gain
 _Piece = tuple[Array, Array, int, SimpleQueue[Any], object]
 
 

@@ -123,9 +123,9 @@ class Bridge(Agent):
         for _ in range(_PARCELS_A_TURN):
             if not sockets.is_readable(self.router):
                 return
-            _, head, data = self.router.recv_multipart(copy=False)
+            _, head, *data = self.router.recv_multipart(copy=False)
             if post := self._posts.get(str(head.get("User-Id"))):
-                post.on_parcel(_parcels.decode(head.bytes), data.buffer)
+                post.on_parcel(_parcels.decode(head.bytes), [frame.buffer for frame in data])
 
 
 try:

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from gpusched.protocol.jobs import ALIGNMENT, ARRAY, Fixed, Home, Job
 from gpusched.protocol.messages import Move, Problem, Run
 from gpusched.ranges import Range
+from gpusched_client.markers import Array
 
+_FRAME_BYTES = 256 << 10
 _ROW = np.dtype(
     {
         "names": ["size", "source", "target", "guard", "has_room"],
@@ -50,7 +52,7 @@ class Area(Struct, array_like=True):
 
 
 class Parcel(Struct, array_like=True):
-    """A message to or from a far worker or context. A second frame has any inline bytes."""
+    """A message to or from a far worker or context. Further frames have any inline bytes."""
 
     token: bytes
     body: bytes
@@ -60,6 +62,15 @@ class Parcel(Struct, array_like=True):
     most_inline: int = 0  # bytes of an area that travel with its message
     problem: Problem | None = None
     fetched: int = 0  # in place of a message: the bridge has this run's results
+
+
+def frames(parts: Iterable[Array]) -> list[memoryview]:
+    """Small ones, so that one machine decrypts while the other still encrypts."""
+    return [
+        part[start : start + _FRAME_BYTES].data
+        for part in parts
+        for start in range(0, len(part), _FRAME_BYTES)
+    ]
 
 
 def _rows(arrays: Iterable[bytes]) -> NDArray[np.void]:

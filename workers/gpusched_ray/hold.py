@@ -72,7 +72,7 @@ class Hold(Peer):
                 self._loaded[key] = self.pool.take(size)
             return self._loaded[key]
 
-    def deliver(self, message: messages.ToContext, parcel: Parcel, data: memoryview) -> None:
+    def deliver(self, message: messages.ToContext, parcel: Parcel, data: list[memoryview]) -> None:
         if isinstance(message, messages.Run | messages.Move):
             message.problem = parcel.problem
             try:
@@ -87,12 +87,12 @@ class Hold(Peer):
         self.send(message)
 
     def receive(self, message: messages.FromContext) -> None:
-        data = memoryview(b"")
+        data: list[memoryview] = []
         if isinstance(message, messages.Ran) and (held := self._under_way.pop(message.run, None)):
             if message.measured and not held.is_inline:
                 self._outpost.outbound[message.run] = held.targets
             elif message.measured:
-                data = held.targets.data
+                data = freight.frames([held.targets])
         self._outpost.tell_bridge(self.token, message, data)
 
     def on_exit(self, exit: messages.ContextExited) -> None:
@@ -105,7 +105,9 @@ class Hold(Peer):
             held.clear()
         self.pool.close()
 
-    def _unpack(self, work: messages.Run | messages.Move, parcel: Parcel, data: memoryview) -> None:
+    def _unpack(
+        self, work: messages.Run | messages.Move, parcel: Parcel, data: list[memoryview]
+    ) -> None:
         sources, targets, blocks = parcel.sources or Area(), parcel.targets or Area(), []
         if isinstance(work, messages.Run) and (fixed := work.launches[0].fixed):
             if parcel.fixed:
@@ -117,7 +119,9 @@ class Hold(Peer):
             work.launches = [replace(launch, fixed=here) for launch in work.launches]
             blocks.append(block)
         source, target = self.block_for(work.run, sources.size), self.pool.take(targets.size)
-        source.segment.memory[source.offset : source.offset + len(data)] = data
+        start = source.offset
+        for frame in data:
+            source.segment.memory[start : (start := start + len(frame))] = frame
         if isinstance(work, messages.Move):
             work.source = work.source and _rehomed(work.source, source)
             work.target = _rehomed(work.target, target)

@@ -35,15 +35,17 @@ class Line:
         self._fixed: set[int] = set()  # that the outpost has
         self._awaited: dict[int, tuple[int, Parts]] = {}  # by run: its targets' size, and homes
 
-    def on_report(self, message: messages.FromContext, data: memoryview) -> None:
+    def on_report(self, message: messages.FromContext, data: list[memoryview]) -> None:
         tasks: list[Callable[[], None]] = []
         if isinstance(message, messages.Ran):
             size, parts = self._awaited.pop(message.run, (0, []))
             if message.measured:
                 message.measured = self._post.on_our_clock(message.measured)
-                if size <= len(data):
-                    self._post.write(parts, np.frombuffer(data, np.uint8))
-                else:
+                start = 0
+                for frame in data:
+                    homes = within(parts, start, start := start + len(frame))
+                    self._post.write(list(homes), np.frombuffer(frame, np.uint8))
+                if not data:
                     tasks = [partial(self._fetch, message.run, parts, *p) for p in pieces(size)]
         self._inward.add(tasks, partial(self._report, message, bool(tasks)))
 
@@ -110,7 +112,7 @@ class Line:
             parcel.problem = messages.Problem.of(error)
         if parcel.problem and parcel.fixed:
             self._fixed.clear()
-        self._post.send(parcel, b"".join([part.data for _, part in parts]))
+        self._post.send(parcel, freight.frames(part for _, part in parts))
 
     def _pack(
         self, work: messages.Run | messages.Move, parcel: Parcel

@@ -101,10 +101,10 @@ class Outpost(Peer):
             hold := self.holds.pop(message.token, None)
         ):
             hold.on_exit(message)
-        self.tell_bridge(self.token, message, memoryview(b""))
+        self.tell_bridge(self.token, message, [])
 
-    def tell_bridge(self, token: bytes, message: messages.Message, data: memoryview) -> None:
-        self._bridge.send_multipart([encode(Parcel(token, encode(message))), data])
+    def tell_bridge(self, token: bytes, message: messages.Message, data: list[memoryview]) -> None:
+        self._bridge.send_multipart([encode(Parcel(token, encode(message))), *data], copy=False)
 
     def _let_in(self, connection: socket.socket) -> None:
         if side.peer(connection).uid == os.getuid():
@@ -116,14 +116,17 @@ class Outpost(Peer):
         if sockets.is_readable(self._hang_ups):
             self._ending = f"its connection to {self._route.address} broke."
         while not self._ending and sockets.is_readable(self._bridge):
-            parcel, data = _parcels.decode(self._bridge.recv()), self._bridge.recv(copy=False)
+            head, *data = self._bridge.recv_multipart(copy=False)
+            parcel = _parcels.decode(head.bytes)
             self._has_heard = True
             if parcel.token == self.token:
                 self._obey(_for_worker.decode(parcel.body))
             elif parcel.fetched:
                 del self.outbound[parcel.fetched]
             elif hold := self.holds.get(parcel.token):
-                hold.deliver(_for_context.decode(parcel.body), parcel, data.buffer)
+                hold.deliver(
+                    _for_context.decode(parcel.body), parcel, [frame.buffer for frame in data]
+                )
 
     def _obey(self, message: messages.ToWorker) -> None:
         if isinstance(message, messages.Unshare):

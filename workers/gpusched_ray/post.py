@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from math import inf
@@ -61,14 +62,14 @@ class Post:
             ended = self.actor.serve_far.remote(token, bridge.route_for(self._secret), orders)
         self._when(ended.future(), self.lose)
 
-    def send(self, parcel: Parcel, data: bytes = b"") -> None:
+    def send(self, parcel: Parcel, data: Sequence[memoryview] = ()) -> None:
         try:
-            frames = self.key.encode(), encode(parcel), data
+            frames: list[Any] = [self.key.encode(), encode(parcel), *data]
             self.bridge.router.send_multipart(frames, zmq.DONTWAIT, copy=False)
         except zmq.ZMQError:
             self.bridge.errands.add(partial(self.lose, "its connection broke."))
 
-    def on_parcel(self, parcel: Parcel, data: memoryview) -> None:
+    def on_parcel(self, parcel: Parcel, data: list[memoryview]) -> None:
         if line := self.lines.get(parcel.token):
             line.on_report(_from_context.decode(parcel.body), data)
         elif parcel.token == self._token and self._daemon:

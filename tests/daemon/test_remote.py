@@ -96,7 +96,7 @@ sys.platform = "win32"
 for name in ("cuda", "fcntl", "resource", "pwd", "grp"):
     sys.modules[name] = None
 for name in ("sched_getaffinity", "register_at_fork", "memfd_create", "getuid", "eventfd"):
-    delattr(os, name)
+    vars(os).pop(name, None)
 for module, names in ((select, ["poll"]), (socket, ["AF_UNIX", "SO_PEERCRED"]), (mmap, dir(mmap))):
     for name in names:
         if module is not mmap or name.startswith(("MADV", "MAP_")):

@@ -108,8 +108,8 @@ def make_config(settings: dict[str, Any]) -> Config:
     if isinstance(ray := plain.pop("ray", None) or {}, str | bool):
         ray = {"address": "auto" if ray is True else ray}
     if (given := _converted(ray, RaySettings, "ray.")) != RaySettings():
+        _check_ray(given)
         ray = ray | {"address": given.address or "auto"}
-        _check_ray(_converted(ray, RaySettings, "ray."))
     config: Config = _converted(plain | {"ray": ray}, Config, "")
     for device in config.devices or ():
         if not _DEVICE.fullmatch(device):

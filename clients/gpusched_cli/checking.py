@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Option, Typer
 
-from gpusched_cli.options import NO, Address, Json, running_daemon
-from gpusched_cli.terminal import errors_as_messages, say, say_json
+from gpusched_cli.options import NO, Address, Json, connected_or_private
+from gpusched_cli.terminal import say, say_json
 
 commands = Typer()
 
@@ -35,9 +35,8 @@ def burn(
 ) -> None:
     """Test each card's memory and arithmetic under load. Exits with 3 unless all pass."""
     from gpusched_cli.burning import burn_all
-    from gpusched_client import local
 
-    with errors_as_messages(), running_daemon(address) or local() as client:
+    with connected_or_private(address) as client:
         outcomes = burn_all(client, device, seconds)
     say_json(outcomes) if json else say("\n".join(map(str, outcomes)))
     sys.exit(0 if all(outcome.grade == "passed" for outcome in outcomes) else NO)

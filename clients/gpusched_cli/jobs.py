@@ -8,8 +8,8 @@ from typer import Argument, Option, Typer
 
 from gpusched.units import duration_text
 from gpusched_cli import tables
-from gpusched_cli.options import NO, Address, Json, connected, running_daemon
-from gpusched_cli.terminal import errors_as_messages, say, say_json, say_table
+from gpusched_cli.options import NO, Address, Json, connected, connected_or_private
+from gpusched_cli.terminal import say, say_json, say_table
 
 commands = Typer()
 Job = Annotated[str, Argument(help="Its id or its name.")]
@@ -80,9 +80,7 @@ def drain(device: Device, address: Address = None) -> None:
 @commands.command()
 def resume(device: Device, address: Address = None) -> None:
     """Give a drained or quarantined device jobs again. For admins."""
-    from gpusched_client import local
-
-    with errors_as_messages(), running_daemon(address) or local() as client:
+    with connected_or_private(address) as client:
         client.resume(device)
 
 

@@ -9,6 +9,7 @@ from typer import Argument, Option, Typer
 from gpusched.config import Config, read_config
 from gpusched.errors import ConfigError
 from gpusched.protocol import keys
+from gpusched_cli.options import Json
 from gpusched_cli.terminal import errors_as_messages, say, say_json, say_table
 
 commands = Typer(help="Keys for clients on other machines.", no_args_is_help=True)
@@ -61,9 +62,7 @@ def revoke(
 
 
 @commands.command("list")
-def list_keys(
-    config: ConfigFile = None, json: Annotated[bool, Option("--json", help="Print JSON.")] = False
-) -> None:
+def list_keys(config: ConfigFile = None, json: Json = False) -> None:
     """Show the authorised keys."""
     with errors_as_messages():
         users = _daemon(config)[1].users()

@@ -29,6 +29,14 @@ def connected(address: str | None) -> Iterator["Client"]:
         yield client
 
 
+@contextmanager
+def connected_or_private(address: str | None) -> Iterator["Client"]:
+    from gpusched_client import local
+
+    with errors_as_messages(), running_daemon(address) or local() as client:
+        yield client
+
+
 def running_daemon(address: str | None) -> "Client | None":
     """It is an error only where one was named and does not answer."""
     from gpusched_client import connect

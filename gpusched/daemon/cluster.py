@@ -8,7 +8,7 @@ from gpusched.daemon import inquiries
 from gpusched.daemon.agents import BRIDGE
 from gpusched.daemon.loop import log
 from gpusched.daemon.ray_workers import RayWorker
-from gpusched.errors import Error, Unavailable, rebuilt
+from gpusched.errors import Error, Unavailable
 from gpusched.protocol import messages
 from gpusched.protocol.devices import DeviceStatus
 from gpusched.scheduler import events, reports
@@ -52,7 +52,7 @@ class Cluster:
                     self._spare_until = monotonic() + _STRAGGLER_SECONDS
                 self.kind, self._capacity = message.kind, message
                 self._ask()
-                self.review_start()
+                self._review_start()
             case messages.Granted():
                 self._hire(message)
             case messages.PostLost(post, reason):
@@ -64,13 +64,13 @@ class Cluster:
                     log.warning("An actor could not start: %s", reason)
                 self._losses += 1
                 if not self._posts and self._losses >= self._wanted:
-                    self._fail_start(Unavailable(f"Ray's actor could not start: {reason}"))
+                    self._fail_start(f"Ray's actor could not start: {reason}")
             case messages.Refused(_, problem):
-                self._fail_start(rebuilt(problem.kind, problem.message))
+                self._fail_start(problem.message)
 
     def on_bridge_lost(self, error: Error) -> None:
         self._capacity = None
-        self._fail_start(error)
+        self._fail_start(str(error))
         for post in list(self._posts):
             self.receive(messages.PostLost(post, "the bridge to Ray has ended."))
 
@@ -88,13 +88,13 @@ class Cluster:
         self._give_back()
         self._ask()
         self._stop_awaiting_successors()
-        self.review_start()
+        self._review_start()
         if not self.fleet.is_starting and self._shown != (shown := inquiries.statuses(self.daemon)):
             self._shown = shown
             for client in list(self.daemon.clients.values()):
                 client.list_devices(0)
 
-    def review_start(self) -> None:
+    def _review_start(self) -> None:
         if not self.fleet.awaits_cluster:
             return
         now, settings = monotonic(), self._settings
@@ -105,20 +105,19 @@ class Cluster:
             self.fleet.awaits_cluster = False
             self.fleet.on_settled(0)
         elif is_overdue and not self._capacity:
-            error = f"Ray at {settings.address} has not answered in {settings.wait_time:g} s."
-            self._fail_start(Unavailable(error))
+            self._fail_start(
+                f"Ray at {settings.address} has not answered in {settings.wait_time:g} s."
+            )
         elif is_overdue and self._capacity:
             unit = "GPU" if self.kind == "cuda" else "CPU"
             self._fail_start(
-                Unavailable(
-                    f"Ray has granted no {unit} in {settings.wait_time:g} s (ray.wait_time). It "
-                    f"has {self._capacity.total}, with {self._capacity.free} free."
-                )
+                f"Ray has granted no {unit} in {settings.wait_time:g} s (ray.wait_time). It "
+                f"has {self._capacity.total}, with {self._capacity.free} free."
             )
 
-    def _fail_start(self, error: Exception) -> None:
+    def _fail_start(self, reason: str) -> None:
         if self.fleet.awaits_cluster:
-            self.fleet.awaits_cluster, self.fleet.failure = False, Unavailable(str(error))
+            self.fleet.awaits_cluster, self.fleet.failure = False, Unavailable(reason)
             self.fleet.on_settled(0)
 
     def _hire(self, grant: messages.Granted) -> None:

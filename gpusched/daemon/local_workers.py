@@ -18,8 +18,7 @@ class LocalWorker(Worker):
         self, fleet: "Fleet", index: int, device: str, earlier: Worker | None = None
     ) -> None:
         super().__init__(fleet, index, device, earlier)
-        orders = {"device": device, "frozen_seconds": int(fleet.config.frozen_time)}
-        self.child = Child(self, self.on_exit, "gpusched_worker", fleet.address, **orders)
+        self.child = Child(self, self.on_exit, "gpusched_worker", fleet.address, **self.orders)
         self.status = replace(self.status, pid=self.child.process.pid)
 
     def kill(self) -> None:

@@ -20,7 +20,7 @@ class RayWorker(Worker):
         self._cluster, self.grant = cluster, grant
         self.status = replace(self.status, node=grant.node)
         self.is_leaving, self.last_used = False, monotonic()
-        cluster.send(messages.Assign(grant.post, self.token))
+        cluster.send(messages.Assign(grant.post, self.token, self.orders))
 
     def kill(self) -> None:
         self._cluster.send(messages.Dismiss(self.grant.post))

@@ -2,7 +2,7 @@
 
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -79,6 +79,11 @@ class Worker(Peer):
 
     def announcement(self, ready: events.WorkerReady) -> events.WorkerReady:
         return ready
+
+    @property
+    def orders(self) -> dict[str, Any]:
+        """What its process starts with, wherever that runs."""
+        return {"device": self.device, "frozen_seconds": int(self.fleet.config.frozen_time)}
 
     @property
     def card(self) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from enum import StrEnum
+from functools import cached_property
 from typing import Literal
 
 from msgspec import Struct
@@ -107,7 +108,7 @@ class Footprint(Struct, frozen=True):
     touches: tuple[Touch, ...] = ()
 
 
-class KernelInfo(Struct, frozen=True):
+class KernelInfo(Struct, frozen=True, dict=True):
     """What one kernel takes and needs, once compiled for one target."""
 
     name: str
@@ -130,7 +131,7 @@ class KernelInfo(Struct, frozen=True):
         parameters = (f"{field.type.name} {field.name}".strip() for field in self.parameters)
         return f"{self.name}({', '.join(parameters)})"
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         """A pack's parameters share one name, and some have none: those go by position."""
         declared = [field.name for field in self.parameters]

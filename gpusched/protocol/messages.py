@@ -470,6 +470,7 @@ class Granted(Message):
 class Assign(Message):
     post: int
     token: bytes
+    orders: dict[str, Any]  # for its worker
 
 
 class Dismiss(Message):

@@ -3,7 +3,6 @@
 import os
 from typing import Any
 
-import msgspec
 import ray
 
 from gpusched.errors import Error, OutOfMemory
@@ -36,8 +35,8 @@ class Actor:
         worker = spawn("gpusched_worker", orders | {"address": address, "token": token.decode()})
         return f"its worker {describe_exit(worker.wait())}."
 
-    def serve_far(self, token: bytes, route: dict[str, str], orders: dict[str, Any]) -> str:
-        self._outpost = Outpost(token, msgspec.convert(route, Route), orders)
+    def serve_far(self, token: bytes, route: Route, orders: dict[str, Any]) -> str:
+        self._outpost = Outpost(token, route, orders)
         return self._outpost.serve()
 
     def load(self, token: bytes, key: int, size: int, start: int, parts: list[Array]) -> str:

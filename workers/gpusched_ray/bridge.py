@@ -16,6 +16,7 @@ from gpusched.protocol.codec import Decoder
 from gpusched_agents.base import Agent, log, run
 from gpusched_ray.freight import Parcel
 from gpusched_ray.line import Line
+from gpusched_ray.outpost import Route
 from gpusched_ray.post import Post
 from gpusched_ray.shelf import Shelf
 
@@ -67,9 +68,9 @@ class Bridge(Agent):
             for post in list(self._posts.values()):
                 post.lose("", is_news=False)
 
-    def route_for(self, secret: str) -> dict[str, str]:
+    def route_for(self, secret: str) -> Route:
         address = bytes(self.router.last_endpoint).decode().removeprefix("tcp://")  # type: ignore[arg-type]
-        return {"address": address, "server_key": keys.public_of(self._secret), "secret": secret}
+        return Route(address, keys.public_of(self._secret), secret)
 
     def on_request(self, message: messages.ToBridge) -> None:
         if isinstance(message, messages.Wanted):
@@ -77,7 +78,7 @@ class Bridge(Agent):
             return
         for post in [post for post in self._posts.values() if post.number == message.post]:
             if isinstance(message, messages.Assign):
-                post.start(message.token)
+                post.start(message.token, message.orders)
             else:
                 post.lose("it did not answer.")
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from gpusched.protocol.jobs import ALIGNMENT, ARRAY, Fixed, Home, Job
+from gpusched.protocol.jobs import ALIGNMENT, ARRAY, Fixed, Home, Job, array_row
 from gpusched.protocol.messages import Move, Problem, Run
 from gpusched.ranges import Range
 from gpusched_client.markers import Array
@@ -93,7 +93,7 @@ def areas(work: Run | Move) -> tuple[Area, Area]:
     if isinstance(work, Move):
         return _area_of(work.source), _area_of(work.target)
     textures = [t for job in work.jobs if job.extras for t in job.extras.textures]
-    extra = (ARRAY.pack(0, texture.size, texture.source, 0, 0, False) for texture in textures)
+    extra = (array_row(0, texture.size, texture.source, 0) for texture in textures)
     sizes = _sizes(rows := _rows([*(job.arrays for job in work.jobs), *extra]))
     return Area.covering(rows["source"], sizes), Area.covering(rows["target"], sizes)
 

@@ -50,10 +50,8 @@ class Post:
         located = self.actor.locate.remote(bridge.address, messages.VERSION)
         self._when(located.future(), self._on_located)
 
-    def start(self, token: bytes) -> None:
+    def start(self, token: bytes, orders: dict[str, Any]) -> None:
         bridge, self._token = self.bridge, token
-        device = "cuda:0" if bridge.kind == "cuda" else "cpu"
-        orders = {"device": device, "frozen_seconds": int(bridge.config.frozen_time)}
         if self._is_near:
             ended = self.actor.serve_near.remote(token, bridge.address, orders)
         else:

@@ -16,6 +16,7 @@ from gpusched_client.markers import Array
 THREADS = max(1, min(12, CORES - 4), min(CORES, 2))
 _LEAST_PIECE, _LARGEST_PIECE = 512 << 10, 4 << 20
 _FEW_THREADS, _WORTH_ALL_THREADS = 6, 16 << 20  # for less, more threads cost more than they gain
+_STAGGER_BYTES = 128 << 10  # that a thread copies while the next one gets the GIL
 _Piece = tuple[Array, Array, int, SimpleQueue[Any], object]
 
 
@@ -73,13 +74,15 @@ def copy_abreast(arrays: Sequence[Any], keep: object) -> None:
     They advance together, since a shard needs the same part of each.
     """
     total = sum(target.nbytes for target, *_ in arrays)
-    threads = THREADS if total > _WORTH_ALL_THREADS else min(THREADS, _FEW_THREADS)
-    size = min(max(-(-total // threads), _LEAST_PIECE), _LARGEST_PIECE)
+    most = THREADS if total > _WORTH_ALL_THREADS else min(THREADS, _FEW_THREADS)
+    threads = max(min(most, total // _LEAST_PIECE), 1)
+    _helpers.wake(threads - 1)  # which takes about as long as the cutting
+    # What is left over falls to the caller. So it ends last, and nobody has to wake it.
+    size = min(max(total // threads - _STAGGER_BYTES, _LEAST_PIECE // 2), _LARGEST_PIECE)
     pieces = sorted((piece for each in arrays for piece in _cut(size, *each)), key=itemgetter(0))
     done = SimpleQueue[Any]()
     for index, (_, target, source, _, _) in enumerate(pieces):
         _helpers.pieces.append((target, source, index, done, keep))
-    _helpers.wake(min(threads, len(pieces)) - 1)
     finished, in_place = set(), 0
     while in_place < len(pieces):
         while done.empty() and _helpers.copy_one():  # the piece may be another caller's

@@ -13,7 +13,7 @@ from gpusched.protocol.sockets import Socket
 from gpusched_client.interrupts import HeldInterrupts
 
 _BATCH_JOBS = 128
-_BATCH_SECONDS = 0.001
+_BATCH_SECONDS, _LEFTOVER_SECONDS = 0.002, 0.00025
 _BURST_JOBS, _BURST_SECONDS = 8, 0.004
 _URGENT_BYTES = 1 << 20
 _HOUSEKEEPING_SECONDS = 5.0
@@ -93,7 +93,7 @@ class Outbox:
                 self._alarms.get(timeout=_HOUSEKEEPING_SECONDS)
             except Empty:
                 self._housekeeping()
-            sleep(_BATCH_SECONDS / 4)
+            sleep(_LEFTOVER_SECONDS)
             # While a caller keeps flushing, waking this thread would only take the GIL from it.
             while self._is_in_burst and monotonic() - self._last_sent < _BATCH_SECONDS:
                 sleep(_BURST_SECONDS)

@@ -90,7 +90,9 @@ class Inbox:
         try:
             if was_leading or self._claim(me) or self._follow(is_done, deadline, me):
                 self._announce()
-                while not is_done() and not self._socket.closed and self._read(deadline, spin):
+                while not (is_done() or self._socket.closed) and self._read(
+                    is_done, deadline, spin
+                ):
                     pass
         finally:
             if self._leader == me and not was_leading:
@@ -120,11 +122,13 @@ class Inbox:
         for notices in tuple(self._followers):
             notices.put(None)
 
-    def _read(self, deadline: float, spin: float) -> bool:
-        """Handle one message, unless the deadline comes first."""
-        spin = min(spin, deadline - monotonic())
-        has_message = spinning.spin(self._has_message, spin) if spin > 0 else self._has_message()
-        if not has_message:
+    def _read(self, is_done: Callable[[], object], deadline: float, spin: float) -> bool:
+        """Handle one message, unless a receipt or the deadline comes first."""
+        if (spin := min(spin, deadline - monotonic())) > 0:
+            spinning.spin(lambda: is_done() or self._has_message(), spin)
+            if is_done():
+                return False
+        if not (has_message := self._has_message()):
             if (left := deadline - monotonic()) <= 0:
                 return False
             if not self._poller.poll(math.ceil(min(left, 3600) * 1000)):

@@ -149,7 +149,7 @@ class DeviceArray(Resident):
         session, staged = self._session, Staged([self._client])
         session.check_connected()
         staged.resident = ((0, self.number_in(session.pool), access),)
-        session.submit(_TRANSFER, b"", [use], staged)
+        session.submit(_TRANSFER, b"", [use], staged, is_call=access == READ)
         session.outbox.flush()
         return staged
 

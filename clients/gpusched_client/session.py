@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from gpusched.errors import Unavailable, rebuilt
 from gpusched.protocol import jobs, messages
 from gpusched.protocol.kernels import KernelInfo
-from gpusched_client.connection import Connection, JobNews
+from gpusched_client.connection import Answer, Connection, JobNews
 from gpusched_client.interrupts import HeldInterrupts
 from gpusched_client.jobs import Job
 from gpusched_client.link import Link
@@ -29,6 +29,7 @@ from gpusched_client.staging import Stager
 class Session(Connection):
     def __init__(self, link: Link, on_end: Callable[[], None]) -> None:
         self._unfinished: dict[int, Staged] = {}
+        self._signed: set[int] = set()  # those of them whose callers have gone on with a receipt
         self._bytes = self._futures = 0
         self._resolved: deque[Staged] = deque()  # whose futures have yet to hear of it
         super().__init__(link, on_end)
@@ -54,7 +55,9 @@ class Session(Connection):
             self._await_credit()
         x, y, z = launch.block
         self.stager.stage(staged, uses, is_call, x * y * z)
-        if staged.extras and staged.extras.stretches and not self._unfinished:
+        if is_call and self.link.shares_memory:
+            self.stager.add_receipt(staged)
+        if staged.extras and staged.extras.stretches and len(self._unfinished) == len(self._signed):
             self.check_connected()
         if launch.kernel == jobs.TRANSFER:
             staged.memory = 0  # it goes straight to its resident array
@@ -81,8 +84,16 @@ class Session(Connection):
                 if len(unfinished) < self._max_jobs and not self.ended:
                     staged.id = number = next(self.numbers)
                     batch, index = outbox.batch_for(launch)
-                    rows, memory, resident = staged.rows, staged.memory, staged.resident
-                    job = jobs.Job(number, index, parameters, rows, memory, resident, staged.extras)
+                    job = jobs.Job(
+                        number,
+                        index,
+                        parameters,
+                        staged.rows,
+                        staged.memory,
+                        staged.resident,
+                        staged.extras,
+                        staged.receipt,
+                    )
                     staged.launch, staged.message = launch, job
                     # Signal handlers run only at calls and loops, so Ctrl-C cannot part these.
                     unfinished[number] = staged
@@ -93,10 +104,19 @@ class Session(Connection):
                     batch.append(job)
                     if future is not None:
                         self.inbox.attend_soon()
-                    return outbox.flush_if_due(job, staged.submitted, len(unfinished) == 1)
+                    is_only_job = len(unfinished) == len(self._signed) + 1
+                    return outbox.flush_if_due(job, staged.submitted, is_only_job)
             self._await_credit()
 
+    def ask(self, request: Callable[[int], messages.FromClient], expected: type[Answer]) -> Answer:
+        """The answer must know of every job that a caller has seen end."""
+        if signed := self._signed.copy():
+            self.wait(lambda: signed.isdisjoint(self._signed))
+        return super().ask(request, expected)
+
     def resubmit(self) -> None:
+        for finished in filter(None, map(Staged.read_receipt, list(self._unfinished.values()))):
+            self.on_job_news(finished)
         for number, error in refusals(self._unfinished).items():
             self._settle([number], error)
         for staged in self._unfinished.values():
@@ -118,7 +138,7 @@ class Session(Connection):
     def await_result(self, staged: Staged, info: KernelInfo | None = None) -> Result:
         """For a job with no future. Its outputs land in the arrays that were passed."""
         try:
-            self.wait(lambda: staged.outcome)
+            self.wait(lambda: staged.outcome or self._take_receipt(staged))
         except KeyboardInterrupt:
             self.abandon([staged.id], stops_running=True)
             raise
@@ -127,6 +147,16 @@ class Session(Connection):
             self.note_seen(staged.cause)
             raise result
         return result
+
+    def _take_receipt(self, staged: Staged) -> bool:
+        """The job keeps its credit until the scheduler reports it too."""
+        if not (finished := staged.read_receipt()):
+            return False
+        with self.outbox.lock:
+            if staged.outcome is None:
+                staged.outcome = Outcome(finished, finished.measured.kernels[0][1], monotonic())
+                self._signed.add(staged.id)
+        return True
 
     def note_seen(self, cause: int) -> None:
         if cause:
@@ -200,6 +230,8 @@ class Session(Connection):
                 if staged := self._unfinished.pop(number, None):
                     staged.outcome = outcome
                     self._bytes -= staged.size
+                    if staged.receipt:
+                        self._signed.discard(number)
                     if staged.job is not None:
                         self._futures -= 1
                         self._resolved.append(staged)

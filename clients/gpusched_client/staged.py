@@ -6,8 +6,11 @@ from typing import Any
 
 from msgspec import Struct, field
 
+from gpusched.protocol import receipts
 from gpusched.protocol.jobs import ARRAY, WRITE, Extras, Job, Launch
+from gpusched.protocol.messages import Finished
 from gpusched_client.markers import Array
+from gpusched_client.pages import Page
 from gpusched_client.pool import Block
 from gpusched_client.results import Outcome
 
@@ -31,11 +34,17 @@ class Staged(Struct, eq=False):
     message: Job | None = None
     daemons: int = 1  # that it has been sent to
     is_cancelled: bool = False
+    receipt: int = 0  # its place
+    receipt_page: Page | None = None
 
     @property
     def writes_in_place(self) -> bool:
         stretches = self.extras.stretches if self.extras else ()
         return any(use[-1] & WRITE for use in (*self.resident, *stretches))
+
+    def read_receipt(self) -> Finished | None:
+        page = self.receipt_page
+        return receipts.read(page.memory, self.receipt - page.origin) if page else None
 
     def more(self) -> Extras:
         self.extras = self.extras or Extras()

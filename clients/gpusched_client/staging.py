@@ -1,7 +1,6 @@
 """Puts a job's arrays where a context can reach them."""
 
 import ctypes
-import threading
 from array import array as packed_numbers
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpusched.errors import ArgumentError
+from gpusched.protocol import receipts
 from gpusched.protocol.jobs import (
     ABANDONED,
     ALIGNMENT,
@@ -25,35 +25,14 @@ from gpusched.protocol.jobs import (
 from gpusched_client import copies
 from gpusched_client.markers import Array
 from gpusched_client.overlaps import merge_aliases
+from gpusched_client.pages import RECEIPTS, Pages
 from gpusched_client.pool import Block, Pool
 from gpusched_client.shared import Stretch, stretch_of
 from gpusched_client.staged import Staged
 from gpusched_client.uses import RaggedUse, ResidentUse, TextureUse, Use
 
-_PAGE_BYTES = 256 << 10
 _STREAMED_BYTES = 32 << 20  # from here on, the upload starts before the staging ends
 _row = ARRAY.pack
-
-
-class Page:
-    """Hands out small slots side by side, so that many jobs' arrays travel in one copy."""
-
-    __slots__ = ("block", "end", "memory", "next", "origin")
-
-    def __init__(self, block: Block) -> None:
-        self.block, self.memory, self.origin = (
-            block,
-            block.segment.memory,
-            block.place - block.offset,
-        )
-        self.next, self.end = block.offset, block.offset + block.size
-
-
-class Pages(threading.local):
-    def __init__(self) -> None:
-        self.by_role: dict[
-            int, Page
-        ] = {}  # a use's access for its source, or minus that for its target
 
 
 class Stager:
@@ -94,22 +73,20 @@ class Stager:
                 self._stage_large(staged, use, guard)
                 continue
             padded = (size + guard + ALIGNMENT - 1) & -ALIGNMENT or ALIGNMENT
-            if access & READ and not source:
-                if (page := pages.get(access)) is None or (start := page.next) + padded > page.end:
-                    page = pages[access] = Page(self.pool.take(_PAGE_BYTES))
-                    start = page.next
-                page.next = start + padded
+            if access != WRITE and not source:
+                if (page := pages[access]).next + padded > page.end:
+                    page = self._pages.turn(access, self.pool)
+                page.next = (start := page.next) + padded
                 if use.is_plain and array.flags.c_contiguous:
                     page.memory[start : start + size] = array
                 else:
                     np.ndarray(use.shape, use.dtype, page.memory, start)[...] = array
                 staged.held.append(page.block)
                 source = page.origin + start
-            if access & WRITE:
-                if (page := pages.get(-access)) is None or (start := page.next) + padded > page.end:
-                    page = pages[-access] = Page(self.pool.take(_PAGE_BYTES))
-                    start = page.next
-                page.next = start + padded
+            if access >= WRITE:
+                if (page := pages[-access]).next + padded > page.end:
+                    page = self._pages.turn(-access, self.pool)
+                page.next = (start := page.next) + padded
                 staged.outputs.append((use, page.block, start))
                 target = page.origin + start
             staged.rows += _row(use.at, size, source, target, guard, True)
@@ -119,6 +96,13 @@ class Stager:
         if aliases:
             staged.more().aliases = [(alias.at, rows[first.key]) for alias, first in aliases]
             staged.aliases = {use.key: first.key for use, first in aliases if use.access & WRITE}
+
+    def add_receipt(self, staged: Staged) -> None:
+        if (page := self._pages.by_role[RECEIPTS]).next == page.end:
+            page = self._pages.turn(RECEIPTS, self.pool)
+        page.next = (start := page.next) + receipts.SIZE
+        page.memory[start] = 0
+        staged.receipt, staged.receipt_page = page.origin + start, page
 
     def _stage_other(
         self, staged: Staged, use: ResidentUse | TextureUse | RaggedUse, threads: int

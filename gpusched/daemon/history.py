@@ -37,12 +37,16 @@ class _Own:
 
 
 class History:
-    def __init__(self, has_metrics: bool) -> None:
-        self.latest = 0
+    def __init__(self, timed: deque[tuple[Run | Move, Measured]], has_metrics: bool) -> None:
+        self._timed, self.latest = timed, 0
         self.stages = {stage: Histogram() for stage in ("queued", *STAGES) if has_metrics}
         self._users = defaultdict[str, _Own](_Own)
 
-    def note(self, work: Run | Move, measured: Measured) -> None:
+    def catch_up(self) -> None:
+        while self._timed:
+            self._note(*self._timed.popleft())
+
+    def _note(self, work: Run | Move, measured: Measured) -> None:
         user, device = work.context.user.name, work.context.worker.id
         own, kernel, name, jobs, computing = self._users[user], "Moving an array", "", 1, 0.0
         if isinstance(work, Run):

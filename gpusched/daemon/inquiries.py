@@ -41,6 +41,7 @@ def status_of(daemon: "Daemon") -> Status:
 
 
 def tallies_of(daemon: "Daemon") -> Tallies:
+    daemon.history.catch_up()
     return Tallies(
         status_of(daemon),
         dict(daemon.state.outcomes),
@@ -71,6 +72,7 @@ def answer(
 ) -> None:
     state, is_admin, request = daemon.state, daemon.admission.is_admin(user), inquiry.request
     visible, state.now, history = None if is_admin else user, monotonic(), daemon.history
+    history.catch_up()
     match inquiry:
         case messages.AskStatus():
             send(messages.StatusIs(request, status_of(daemon)))

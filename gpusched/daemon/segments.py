@@ -13,6 +13,7 @@ from gpusched.config import Config
 from gpusched.daemon.loop import Peer
 from gpusched.errors import Denied, ProtocolError
 from gpusched.protocol import memory
+from gpusched.protocol.jobs import OFFSET_BITS
 from gpusched.protocol.messages import Fetch, Keep, Shared, Unshare
 
 MAX_SEGMENTS = 1024  # of one client; each costs the daemon a descriptor
@@ -67,6 +68,13 @@ class Segments:
         if isinstance(request, Keep) and brought:
             self.fill(found, brought[0], request.size, request.on_host)
         return found.shared, *found.descriptors
+
+    def is_set(self, place: int, user: str) -> bool:
+        """Whether that byte of the user's memory is other than 0."""
+        number, offset = divmod(place, 1 << OFFSET_BITS)
+        found = self._segments.get(number)
+        files = found.descriptors if found and found.user == user else []
+        return any(any(os.pread(file, 1, offset)) for file in files)
 
     def remove(self, number: int) -> None:
         if not (found := self._segments.pop(number, None)):

@@ -31,6 +31,8 @@ from gpusched.scheduler import events, machine
 from gpusched.scheduler.state import State, Store
 
 _TICK_SECONDS, _HOUSEKEEPING_SECONDS = 0.005, 1.0
+_NOTED_TOGETHER = 16  # runs, so that most round trips do not pay for it
+_LOSSES = (events.ContextLost, events.WorkerLost)
 
 
 class Daemon:
@@ -42,8 +44,8 @@ class Daemon:
         self.config = config = read_config()
         self.address = config.address or _default_address()
         self.keeps_state = is_service or config.state_dir is not None
-        self.history = History(has_metrics=config.metrics_address is not None)
         self.state = State(config.max_queued_jobs, Store(int(config.spill_memory)))
+        self.history = History(self.state.timed, has_metrics=config.metrics_address is not None)
         self.clients: dict[int, Client] = {}
         self.client_numbers = count(1)
         self.is_announced = self.is_stopping = False
@@ -63,6 +65,8 @@ class Daemon:
         self.cluster = Cluster(self)
 
     def tell(self, event: events.Event) -> None:
+        if type(event) in _LOSSES:
+            self._look_for_receipts()
         for action in machine.step(self.state, event, monotonic()):
             match action:
                 case events.ToContext():
@@ -86,6 +90,11 @@ class Daemon:
                 case events.CloseSlab():
                     self.segments.remove(action.slab)
 
+    def _look_for_receipts(self) -> None:
+        for run in [run for each in self.state.contexts.values() for run in each.runs.values()]:
+            if self.segments.is_set(run.tasks[0].job.receipt, run.client.user.name):
+                self.tell(events.RunSigned(run.context.id, run.id))
+
     def is_empty(self, worker: Worker) -> bool:
         ledger = self.state.workers.get(worker.index)
         return not (worker.contexts or (ledger and ledger.copies))
@@ -104,8 +113,8 @@ class Daemon:
                 timeout = self.compilers.enforce_deadlines()
                 is_busy = any(worker.runs for worker in self.state.workers.values())
                 self.loop.turn(_TICK_SECONDS if self.state.holding else timeout, is_busy)
-                while self.state.timed:
-                    self.history.note(*self.state.timed.popleft())
+                if len(self.state.timed) >= _NOTED_TOGETHER:
+                    self.history.catch_up()
                 if self.state.holding and monotonic() > self.state.now + _TICK_SECONDS:
                     self.tell(events.Tick())
         finally:
@@ -127,6 +136,7 @@ class Daemon:
     def _keep_house(self) -> None:
         self.state.idle_seconds = self.config.idle_context_time
         self.tell(events.Tick())
+        self.history.catch_up()
         self.cluster.review()
         self.agents.send_tallies()
         self.loop.call_later(_HOUSEKEEPING_SECONDS, self._keep_house)

@@ -85,6 +85,7 @@ class Job(Struct, array_like=True, gc=False):
     memory: Count  # on the device
     resident: tuple[tuple[Count, int, int], ...] = ()  # its pointer's offset, its id, the access
     extras: Extras | None = None
+    receipt: Place = 0  # for a caller that waits
 
 
 class Fixed(Struct, frozen=True, array_like=True):

@@ -411,6 +411,7 @@ class Run(Message):
     after: list[int]  # runs in the same context whose work on those arrays comes first
     repeat: int = 1
     problem: Problem | None = None  # its arrays did not reach the context's machine
+    signs_as: int | None = None  # a device's index, if it is to write its one job's receipt
 
 
 class Move(Message):

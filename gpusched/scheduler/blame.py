@@ -136,7 +136,8 @@ def _judge(state: State, run: Run, loss: Loss) -> list[Task]:
     results.settle(state, run)
     again = []
     for task in run.tasks:
-        if task in loss.completed and not task.failure and _has_nothing_to_report(task):
+        is_done = task in loss.completed and not task.failure and _has_nothing_to_report(task)
+        if is_done or run.is_signed:
             unknown = Measured(state.now, nan, nan, [(1, nan)])
             endings.finish(state, run.client, [task], run.context.worker.id, unknown)
         elif error := loss.verdict(run.client, task):

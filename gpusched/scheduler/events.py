@@ -69,6 +69,13 @@ class RunEnded(Struct):
     message: messages.Ran
 
 
+class RunSigned(Struct):
+    """Its receipt has been written. This comes before the loss of its context."""
+
+    context: int
+    run: int
+
+
 class ContextLost(Struct):
     context: int
     cause: messages.Cause
@@ -142,6 +149,7 @@ Event = (
     | KernelBuilt
     | ClientSent
     | RunEnded
+    | RunSigned
     | ContextLost
     | Tick
 )

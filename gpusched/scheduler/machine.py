@@ -33,6 +33,8 @@ def step(state: State, event: events.Event, now: float) -> list[events.Action]:
             _on_message(state, state.clients[event.client], event.message)
         case events.RunEnded() if context := state.contexts.get(event.context):
             results.on_ran(state, context, event.message)
+        case events.RunSigned():
+            state.contexts[event.context].runs[event.run].is_signed = True
         case events.ContextLost():
             blame.on_lost(state, event)
         case events.KernelBuilt():
@@ -92,8 +94,9 @@ def _on_message(state: State, client: Client, message: messages.ForScheduler) ->
         case messages.FailureSeen() if failure := client.failures.get(message.cause):
             failure.is_seen = True
         case messages.ReleaseKernel():
-            # A client holds a kernel while it has jobs, so only a faulty one is ignored here.
-            if not any(task.launch.kernel == message.kernel for task in client.tasks.values()):
+            # A client holds a kernel until its jobs have ended, or it has seen their receipts.
+            tasks = (task for task in client.tasks.values() if not (task.run and task.job.receipt))
+            if not any(task.launch.kernel == message.kernel for task in tasks):
                 _release_kernel(state, client, message.kernel)
         case messages.ReleaseFixed():
             for context in state.contexts.values():

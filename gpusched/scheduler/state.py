@@ -293,6 +293,7 @@ class Run:
     seconds: float = 0.0
     memory: int = 0
     repeat: int = 1
+    is_signed: bool = False  # its caller may have gone on with the receipt
 
 
 @dataclass(eq=False)

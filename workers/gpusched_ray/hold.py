@@ -73,6 +73,8 @@ class Hold(Peer):
             return self._loaded[key]
 
     def deliver(self, message: messages.ToContext, parcel: Parcel, data: list[memoryview]) -> None:
+        if isinstance(message, messages.Run):
+            message.signs_as = None  # its caller's memory is on another machine
         if isinstance(message, messages.Run | messages.Move):
             message.problem = parcel.problem
             try:

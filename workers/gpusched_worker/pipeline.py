@@ -6,7 +6,7 @@ from itertools import count
 from time import monotonic
 
 from gpusched.errors import MALFORMED, Crowded, Error, malformed, rebuilt
-from gpusched.protocol import messages
+from gpusched.protocol import messages, receipts
 from gpusched.protocol.jobs import TRANSFER
 from gpusched_worker.execution import Execution
 from gpusched_worker.lanes import Gates, Lane
@@ -73,8 +73,11 @@ class Pipeline:
         try:
             if run.problem:
                 raise rebuilt(run.problem.kind, run.problem.message)
-            ran.measured = yield from work.perform()
-            ran.overruns = work.overruns
+            measured = yield from work.perform()
+            if isinstance(run, messages.Run) and run.signs_as is not None and not work.overruns:
+                finished = messages.Finished([(job := run.jobs[0]).id], run.signs_as, measured)
+                receipts.write(shared.mappings.address(job.receipt, receipts.SIZE), finished)
+            ran.measured, ran.overruns = measured, work.overruns
         except Bounced:
             pass
         except Error as error:

@@ -4,6 +4,7 @@ import heapq
 import logging
 import secrets
 import select
+from collections import deque
 from collections.abc import Callable
 from itertools import count
 from time import monotonic
@@ -58,6 +59,7 @@ class Loop:
         self._watched: dict[int, Callable[[], None]] = {}
         self._timers: list[tuple[float, int, Callable[[], object]]] = []
         self._numbers = count()
+        self._deferred = deque[tuple[Peer, Message]]()
         self._descriptors = select.epoll()
         self._poller = zmq.Poller()
         self._poller.register(self.router, zmq.POLLIN)
@@ -84,11 +86,25 @@ class Loop:
         self.router.send(body, _DONT_WAIT)
         return True
 
+    def defer(self, peer: Peer, message: Message) -> None:
+        """It is sent after the next turn, so that it delays nothing more urgent."""
+        self._deferred.append((peer, message))
+
+    def send_deferred(self, count: int | None = None) -> None:
+        for _ in range(len(self._deferred) if count is None else count):
+            peer, message = self._deferred.popleft()
+            if peer.token in self.peers:
+                peer.send(message)
+
     def turn(self, timeout: float | None, is_busy: bool) -> None:
         """Handle one message and one descriptor, or wait for them."""
         while self._timers and self._timers[0][0] <= monotonic():
             heapq.heappop(self._timers)[-1]()
             timeout = 0.0  # what it did may have changed the caller's
+        if deferred := len(self._deferred):
+            spinning.spin(self._handle_news, spinning.DEFERRED_SECONDS)
+            self.send_deferred(deferred)
+            return
         if self._timers:
             due = self._timers[0][0] - monotonic()
             timeout = due if timeout is None else min(due, timeout)

@@ -27,6 +27,7 @@ from gpusched.daemon.workers import Worker
 from gpusched.errors import ConfigError, Denied, Unavailable
 from gpusched.processes import stop, wake_on
 from gpusched.protocol import side
+from gpusched.protocol.messages import Finished
 from gpusched.scheduler import events, machine
 from gpusched.scheduler.state import State, Store
 
@@ -67,11 +68,14 @@ class Daemon:
     def tell(self, event: events.Event) -> None:
         if type(event) in _LOSSES:
             self._look_for_receipts()
+        is_signed = type(event) is events.RunEnded and event.message.is_signed
         for action in machine.step(self.state, event, monotonic()):
             match action:
                 case events.ToContext():
                     if context := self.fleet.contexts.get(action.context):
                         context.send(action.message)
+                case events.ToClient() if is_signed and type(action.message) is Finished:
+                    self.loop.defer(self.clients[action.client], action.message)
                 case events.ToClient():
                     self.clients[action.client].send(action.message)
                 case events.OpenContext():
@@ -187,6 +191,7 @@ class Daemon:
         log.info("The settings have been reloaded.")
 
     def _shut_down(self) -> None:
+        self.loop.send_deferred()
         self._door.close()
         for compiler in self.compilers.processes:
             compiler.child.kill()

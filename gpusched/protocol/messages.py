@@ -432,6 +432,7 @@ class Ran(Message):
     problem: Problem | None = None
     had_effects: bool = False  # before the problem, on resident arrays
     overruns: dict[int, Problem] = {}  # by the job's index in the run
+    is_signed: bool = False
 
 
 class Configure(Message):

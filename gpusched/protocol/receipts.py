@@ -15,11 +15,12 @@ SIZE = 256
 _decoder = Decoder[Finished](Finished)
 
 
-def write(address: int, finished: Finished) -> None:
+def write(address: int, finished: Finished) -> bool:
     """There is none for a job that has printed more than fits."""
-    if len(body := encode(finished)) < SIZE:
+    if fits := len(body := encode(finished)) < SIZE:
         ctypes.memmove(address + 1, body, len(body))
         ctypes.memset(address, len(body), 1)
+    return fits
 
 
 def read(memory: mmap.mmap, offset: int) -> Finished | None:

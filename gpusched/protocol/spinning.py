@@ -24,6 +24,7 @@ else:  # a remote client, which never spins
 SPIN_SECONDS = 0.001 if CORES >= 8 else 0.0  # with few cores it would hold up the awaited process
 # While a device works. Waking from a sleep would show in the time of jobs this short.
 BUSY_SPIN_SECONDS = 25 * SPIN_SECONDS
+DEFERRED_SECONDS = SPIN_SECONDS / 10  # for a caller that has its receipt to send its next job
 
 
 class _Companion:

@@ -282,14 +282,13 @@ class Crew(Client):
     moved: int = 0  # bytes
 
 
-@dataclass(eq=False, slots=True)
-class Run:
+class Run(Struct, eq=False):
     id: int
     client: Client
     context: Context
     started: float
-    tasks: list[Task] = field(default_factory=list)
-    copies: dict[int, Copy] = field(default_factory=dict)  # by the array's id
+    tasks: list[Task] = []
+    copies: dict[int, Copy] = {}  # by the array's id
     seconds: float = 0.0
     memory: int = 0
     repeat: int = 1

@@ -76,7 +76,8 @@ class Pipeline:
             measured = yield from work.perform()
             if isinstance(run, messages.Run) and run.signs_as is not None and not work.overruns:
                 finished = messages.Finished([(job := run.jobs[0]).id], run.signs_as, measured)
-                receipts.write(shared.mappings.address(job.receipt, receipts.SIZE), finished)
+                address = shared.mappings.address(job.receipt, receipts.SIZE)
+                ran.is_signed = receipts.write(address, finished)
             ran.measured, ran.overruns = measured, work.overruns
         except Bounced:
             pass

@@ -293,3 +293,16 @@ def test_empty_arrays_give_an_empty_result(client, shape):
     kernel, x = client.kernel(SAXPY), np.zeros(shape, np.float32)
     for launch in (kernel.over(shape), kernel[0, 256], kernel[1, 32]):
         assert launch(1, x, gs.out(shape), 0)["y"].shape == shape
+
+
+@pytest.mark.parametrize("size", [1, 15, 16, 17, 16_383, 16_401, 65_535, 65_536, 65_537])
+def test_every_byte_of_a_small_array_goes_there_and_back(client, size):
+    source = f"""__global__ void k(const char* x, char* y, char* z, int n) {{
+        {INDEX}
+        if (i < n) y[i] += x[i], z[i] += x[i];
+    }}"""
+    launch = client.kernel(source).over(size)
+    for x, y in np.random.default_rng(size).integers(1, 60, (2, 2, size), np.int8):
+        expected, result = x + y, launch(x, y, gs.out(size, np.int8), size)
+        assert np.array_equal(y, expected)
+        assert np.array_equal(result["z"], x)

@@ -43,7 +43,7 @@ def test_the_cache_drops_the_least_recently_used(tmp_path):
 def test_the_contexts_own_ptx_assembles_for_the_oldest_card():
     code = (ROOT / "workers/gpusched_worker/cuda/builtin.ptx").read_bytes() + b"\0"
     image = nvrtc.link("builtin.ptx", code, nvrtc.architectures()[0], [])
-    assert sorted(Cubin(image).kernels) == ["guard", "stir"]
+    assert sorted(Cubin(image).kernels) == ["chores", "stir"]
 
 
 @pytest.mark.parametrize("form", ["shard", "checked"])

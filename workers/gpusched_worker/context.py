@@ -55,9 +55,8 @@ def serve(orders: dict[str, Any]) -> None:
     device = open_device(orders["device"], orders["is_wrapped"])
     known_answer.run_test(device)
     resources = Resources(
-        device, Mappings(device, side_socket), progress.Board(board, orders["timed"])
+        device, Mappings(device, side_socket), progress.Board(board, orders["timed"], device.pin)
     )
-    device.pin(resources.board.address, progress.SIZE)
 
     def report(ran: messages.Ran) -> None:
         socket.send(encode(ran))

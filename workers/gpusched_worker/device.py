@@ -17,8 +17,10 @@ Stream = Any
 Event = Any
 
 
-# Bytes after a written array: their address, how many, the job's index, and a number for the array.
-GUARD = struct.Struct("<QIHH")
+# A little work on some bytes: their address, their source, how many, and for a guard the job's
+# index and a number for the array. A source is an address, 0 for zeros, or GUARD. But for a guard,
+# addresses are multiples of CHORE_ALIGNMENT.
+CHORE, CHORE_ALIGNMENT, GUARD = struct.Struct("<QQIHH"), 16, 1
 # As a float or a double it is a signalling NaN, so that even adding zero to it shows.
 GUARD_PATTERN = 0xFFF5A5C3_FFA5C3E1
 
@@ -62,8 +64,8 @@ class Device(Protocol):
     def reserve(self, heap: int, stack: int) -> None:
         """Bytes for `malloc` in kernels and for each thread's stack; 0 leaves one as it is."""
 
-    def pin(self, address: int, size: int) -> None:
-        """Let copies reach this host memory without the calling thread's help."""
+    def pin(self, address: int, size: int) -> int:
+        """Let the device reach this host memory by itself. Gives the address that kernels use."""
 
     def unpin(self, address: int) -> None: ...
 
@@ -90,11 +92,11 @@ class Device(Protocol):
     def write_word(self, address: int, value: int, stream: Stream) -> None:
         """Store 32 bits in pinned host memory, once the stream's earlier work is complete."""
 
-    def arm(self, guards: bytes, stream: Stream) -> None:
-        """Fill each GUARD with the pattern."""
+    def do_chores(self, chores: bytes, overruns: int, stream: Stream) -> None:
+        """Rows of CHORE, in any order. Each guard is filled with the pattern.
 
-    def check(self, guards: bytes, overruns: int, stream: Stream) -> None:
-        """Mend those that have changed, and store their numbers in that pinned table, by job."""
+        Given `overruns`, a pinned table by job, a guard that had changed stores its number there.
+        """
 
     def stir(self, address: int, count: int, stream: Stream) -> None:
         """The known-answer kernel, on that many 32-bit words."""

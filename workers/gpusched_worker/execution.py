@@ -10,6 +10,7 @@ from gpusched_worker.kernels import Launcher
 from gpusched_worker.lanes import SCRATCH_BYTES, Lane
 from gpusched_worker.layout import Layout, Pointer, Span
 from gpusched_worker.overruns import Guards
+from gpusched_worker.riders import Riders
 from gpusched_worker.work import LARGE_COPY_BYTES, Kept, Resources, Steps, Work
 
 Download = tuple[Span, int, int, int]  # from how far in, how many bytes, and to which address
@@ -39,7 +40,6 @@ class Execution(Work):
             for extra, pointers in extras
             for row, offsets in extra.tables
         ]
-        uploads, downloads = self._uploads(layout), self.downloads(layout)
         size = layout.arrange()
         if run.launches[0].debug and self.device.is_sanitized:
             yield from self._allocate_apart(layout)
@@ -47,7 +47,10 @@ class Execution(Work):
             layout.move_to((yield from self._allocate(size)))
         elif size:
             layout.move_to(lane.scratch or (yield from self.with_memory(lane.allocate_scratch)))
-        is_large = size >= LARGE_COPY_BYTES
+        is_large, riders = size >= LARGE_COPY_BYTES, Riders()
+        if not (extras or run.homes or run.launches[0].debug):  # so it writes nothing in place
+            riders.take_from(layout, self.mappings)
+        uploads, downloads = self._uploads(layout), self.downloads(layout)
 
         for span in layout.spans:
             if not span.source and span.size:  # before the uploads, where it costs least
@@ -59,13 +62,14 @@ class Execution(Work):
         if is_large:
             lane.queue_at("upload")
         started = lane.mark()
-        yield from self._upload(uploads, [(p, extra.arriving) for extra, p in extras])
+        if uploads:
+            yield from self._upload(uploads, [(p, extra.arriving) for extra, p in extras])
         for table in tables:
             self._upload_table(*table)
         for extra, pointers in extras:
             self._add_other_pointers(extra, pointers)
         guards = Guards(self, jobs, launcher, layout)
-        guards.arm_own()
+        guards.arm_own(riders.before)
         uploaded = lane.mark() if size or extras else started
         if is_large:
             lane.hold("upload", uploaded)
@@ -78,9 +82,10 @@ class Execution(Work):
             stretch[-1] & WRITE for extra, _ in extras for stretch in extra.stretches
         )
         self._downloads = bool(downloads)
-        timed = self._launch(launcher, layout, guards, uploaded)
+        timed = self._launch(launcher, layout, guards, uploaded, riders.after)
 
-        download_started = ended = self.shared.computed[self.id]
+        ended = self.shared.computed[self.id]
+        download_started = timed[-1][2] if riders.after else ended
         if downloads:
             if not all(self.mappings.is_pinned(span.target) for span, *_ in downloads):
                 yield from self.until(ended)  # such a copy would block the other lanes meanwhile
@@ -95,7 +100,8 @@ class Execution(Work):
         yield from self.until(download_started)  # the earlier times are read during the download
         upload = device.elapsed(started, uploaded) + self._keeping_seconds
         kernels = [(count, device.elapsed(start, end) / count) for count, start, end in timed]
-        first = self._keeping_started or (started if uploads or self._textures else None)
+        has_uploads = uploads or riders.has_uploads or self._textures
+        first = self._keeping_started or (started if has_uploads else None)
         uploading = None if first is None else device.elapsed(first, download_started)
         computing = device.elapsed(timed[0][1], download_started)
         yield from self.until(ended)
@@ -105,7 +111,7 @@ class Execution(Work):
         leads = (
             None if uploading is None else uploading + download,
             computing + download,
-            download if downloads else None,
+            download if downloads or riders.after else None,
         )
         return self.measured(ended, leads, upload / len(jobs), download / len(jobs), kernels)
 
@@ -157,7 +163,7 @@ class Execution(Work):
                 self.device.copy(span.address, source, span.size, self.stream)
 
     def _launch(
-        self, launcher: Launcher, layout: Layout, guards: Guards, mark: Event
+        self, launcher: Launcher, layout: Layout, guards: Guards, mark: Event, chores: bytes
     ) -> list[Timed]:
         """Like jobs are timed together, from `mark` if nothing comes between.
 
@@ -196,7 +202,7 @@ class Execution(Work):
             start(job, pointers)
             self.has_effects = self._writes_in_place
         timed.append((len(run.jobs) - first, mark, mark := lane.mark()))
-        guards.after_all()
+        guards.after_all(chores)
         self.after_launches()
         if is_tracked:
             self.note_progress(len(run.jobs) + 1)

@@ -10,7 +10,7 @@ from gpusched.protocol.jobs import WRITE, Home, Job, Launch
 from gpusched.protocol.kernels import Binary
 from gpusched.protocol.memory import address_of, address_of_bytes
 from gpusched_worker import shard_table
-from gpusched_worker.device import GUARD, Device, Stream
+from gpusched_worker.device import CHORE, GUARD, Device, Stream
 from gpusched_worker.layout import Pointer
 
 _put_pointer = struct.Struct("<Q").pack_into
@@ -131,7 +131,7 @@ class Launcher:
     def guard_of(self, array: int, job: int, number: int) -> bytes:
         address, home = self.resident[array]
         end = address + home.start + home.size
-        return GUARD.pack(end, home.guard, job, number) if home.guard else b""
+        return CHORE.pack(end, GUARD, home.guard, job, number) if home.guard else b""
 
     def start(self, job: Job, pointers: Iterable[Pointer]) -> None:
         parameters, start = self._starts[job.launch]

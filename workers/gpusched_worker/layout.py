@@ -8,10 +8,11 @@ from gpusched.protocol.jobs import ALIGNMENT, ARRAY, MAX_GUARD_BYTES, aligned
 class Span:
     """Arrays that are neighbours on the host and on the device."""
 
-    __slots__ = ("address", "room", "size", "source", "target")
+    __slots__ = ("address", "first_size", "room", "size", "source", "target")
 
     def __init__(self, source: int, target: int, size: int) -> None:
-        self.source, self.target, self.size = source, target, size
+        self.source, self.target = source, target
+        self.size = self.first_size = size
         self.address, self.room = 0, size  # with its last array's guard and alignment
 
 

@@ -17,7 +17,7 @@ _OFFSET_MASK = (1 << OFFSET_BITS) - 1
 class Mapping(NamedTuple):
     address: int
     size: int
-    pinned: bool
+    pinned_at: int  # where kernels reach it, if it is pinned host memory
     host_memory: mmap.mmap | None
 
 
@@ -33,8 +33,13 @@ class Mappings:
             raise ProtocolError("A job names memory past the end of its segment.")
         return mapping.address + offset
 
+    def pinned_address(self, place: int, size: int) -> int:
+        """For a kernel, or 0 if none can reach those bytes."""
+        mapping, offset = self._segment(place), place & _OFFSET_MASK
+        return mapping.pinned_at and (mapping.pinned_at + offset) * (offset + size <= mapping.size)
+
     def is_pinned(self, place: int) -> bool:
-        return self._segment(place).pinned
+        return self._segment(place).pinned_at != 0
 
     def address_of_home(self, home: Home) -> int:
         if home.slab not in self._slabs:
@@ -50,7 +55,7 @@ class Mappings:
                 self._unmap(mapping)
 
     def _unmap(self, mapping: Mapping) -> None:
-        if mapping.pinned:
+        if mapping.pinned_at:
             self._device.unpin(mapping.address)
         if mapping.host_memory is None:
             self._device.unmap_slab(mapping.address, mapping.size)
@@ -65,13 +70,12 @@ class Mappings:
         make = create_segment if home and home.on_host else self._device.new_slab
         with side.fetched(self._side_socket, number, home, make) as (shared, file):
             if home and not home.on_host:
-                return Mapping(self._device.map_slab(file, shared.size), shared.size, False, None)
+                return Mapping(self._device.map_slab(file, shared.size), shared.size, 0, None)
             return self._map_host(file, shared)
 
     def _map_host(self, descriptor: int, shared: messages.Shared) -> Mapping:
-        memory = mmap.mmap(descriptor, shared.size)
+        memory, pinned_at = mmap.mmap(descriptor, shared.size), 0
         if shared.pinned:
             with contextlib.suppress(OutOfMemory):  # copies still work, only more slowly
-                self._device.pin(address_of(memory), shared.size)
-                return Mapping(address_of(memory), shared.size, True, memory)
-        return Mapping(address_of(memory), shared.size, False, memory)
+                pinned_at = self._device.pin(address_of(memory), shared.size)
+        return Mapping(address_of(memory), shared.size, pinned_at, memory)

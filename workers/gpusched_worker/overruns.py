@@ -4,7 +4,7 @@ from gpusched.errors import KernelFault
 from gpusched.protocol.jobs import WRITE, Job
 from gpusched.protocol.kernels import KernelInfo
 from gpusched.protocol.messages import Problem
-from gpusched_worker.device import GUARD
+from gpusched_worker.device import CHORE, GUARD
 from gpusched_worker.kernels import Launcher
 from gpusched_worker.layout import Layout
 from gpusched_worker.work import Work
@@ -46,32 +46,33 @@ class Guards:
 
     def __init__(self, work: Work, jobs: list[Job], launcher: Launcher, layout: Layout) -> None:
         self._work, self._jobs, self._launcher = work, jobs, launcher
-        self._own = [
-            GUARD.pack(span.address + offset, size, index, number_for(at))
-            for index, guards in enumerate(layout.guards)
-            for span, offset, size, at in guards
-        ]
+        self._own = b"".join(
+            [
+                CHORE.pack(span.address + offset, GUARD, size, index, number_for(at))
+                for index, guards in enumerate(layout.guards)
+                for span, offset, size, at in guards
+            ]
+        )
         self._unchecked: dict[int, bytes] = {}  # by the array's id
         self._seen: set[object] = set()
         self._repeats: set[int] = set()
         self._is_novel = False
 
-    def arm_own(self) -> None:
-        if self._own:
-            self._work.device.arm(b"".join(self._own), self._work.stream)
+    def arm_own(self, other_chores: bytes) -> None:
+        self._work.device.do_chores(other_chores + self._own, 0, self._work.stream)
 
     def arm_resident(self) -> None:
         unlike = {job.resident: job for job in self._jobs}.values()
         arrays = {array for job in unlike for _, array in written_by(job)}
-        if guards := b"".join([self._launcher.guard_of(array, 0, 0) for array in arrays]):
-            self._work.device.arm(guards, self._work.stream)
+        guards = b"".join([self._launcher.guard_of(array, 0, 0) for array in arrays])
+        self._work.device.do_chores(guards, 0, self._work.stream)
 
     def before(self, index: int) -> bool:
         """Before a group of like jobs on resident arrays. Says whether it has launched a check."""
         job = self._jobs[index]
         was_novel, kind = self._is_novel, (job.launch, job.parameters, job.resident)
         self._is_novel = kind not in self._seen
-        has_checked = (was_novel or self._is_novel) and self._check([])
+        has_checked = (was_novel or self._is_novel) and self._check(b"")
         self._seen.add(kind)
         if not self._is_novel:
             self._repeats.add(index)
@@ -80,19 +81,20 @@ class Guards:
                 self._unchecked[array] = self._launcher.guard_of(array, index, number_for(at))
         return has_checked
 
-    def after_all(self) -> None:
-        self._check(self._own)
+    def after_all(self, other_chores: bytes) -> None:
+        self._check(other_chores + self._own)
 
     def findings(self) -> dict[int, Problem]:
         overruns = self._work.shared.board.overruns(self._work.id)
         return {index: describe(self._suspects(index, n)) for index, n in overruns.items()}
 
-    def _check(self, own: list[bytes]) -> bool:
-        work, guards = self._work, b"".join((*own, *self._unchecked.values()))
-        self._unchecked.clear()
-        if guards:
-            work.device.check(guards, work.shared.board.overruns_address(work.id), work.stream)
-        return bool(guards)
+    def _check(self, chores: bytes) -> bool:
+        work = self._work
+        if self._unchecked:
+            chores += b"".join(self._unchecked.values())
+            self._unchecked.clear()
+        work.device.do_chores(chores, work.shared.board.overruns_address(work.id), work.stream)
+        return bool(chores)
 
     def _suspects(self, index: int, number: int) -> list[tuple[KernelInfo, int]]:
         kernels, first = self._launcher.kernels, self._jobs[index]

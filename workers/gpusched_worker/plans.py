@@ -46,7 +46,7 @@ class Replay(Work):
             lane.queue_at(gate)
         written = [array for _, array, access in run.jobs[0].resident if access & WRITE][:0xFFFF]
         guards = b"".join(launcher.guard_of(array, 0, n) for n, array in enumerate(written, 1))
-        self.device.arm(guards, self.stream)
+        self.device.do_chores(guards, 0, self.stream)
         self.note_progress(1)
         self.has_effects = True
         started = lane.mark()
@@ -54,7 +54,7 @@ class Replay(Work):
             for _ in range(count):
                 graph.launch(self.stream)
         ended = lane.mark()
-        self.device.check(guards, self.shared.board.overruns_address(self.id), self.stream)
+        self.device.do_chores(guards, self.shared.board.overruns_address(self.id), self.stream)
         self.note_progress(2)
         checked = self.shared.computed[self.id] = lane.mark()
         for gate in launcher.gates:

@@ -8,6 +8,7 @@ import mmap
 import os
 import struct
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 from gpusched.protocol.jobs import ALL_LAUNCHED, MAX_BATCH_JOBS
@@ -55,10 +56,11 @@ def beat(descriptor: int, count: int) -> None:
 
 
 class Board:
-    def __init__(self, descriptor: int, doorbell: int) -> None:
+    def __init__(self, descriptor: int, doorbell: int, pin: Callable[[int, int], int]) -> None:
         """The doorbell tells the worker of a timeout."""
         self._memory, self._doorbell = mmap.mmap(descriptor, SIZE), doorbell
-        self.address = address_of(self._memory)
+        self._on_host = address_of(self._memory)
+        self._on_device = pin(self._on_host, SIZE)
         self._free = deque(range(0, _PULSE, _ROW_BYTES))
         self._offsets: dict[int, int] = {}
 
@@ -72,20 +74,20 @@ class Board:
         _ROW.pack_into(self._memory, offset, run, 0, jobs, min(timeout, 1e30))
         if timeout:
             os.eventfd_write(self._doorbell, 1)
-        return self.address + offset + _PROGRESS
+        return self._on_device + offset + _PROGRESS
 
     def note(self, run: int, progress: int) -> None:
         offset = self._offsets[run] + _PROGRESS
         self._memory[offset : offset + _WORD.size] = _WORD.pack(progress)
 
     def finding_address(self, run: int) -> int:
-        return self.address + self._offsets[run] + _NOTE
+        return self._on_host + self._offsets[run] + _NOTE
 
     def finding(self, run: int, size: int) -> bytes:
         return self._memory[(start := self._offsets[run] + _NOTE) : start + size]
 
     def overruns_address(self, run: int) -> int:
-        return self.address + self._offsets[run] + _OVERRUNS
+        return self._on_device + self._offsets[run] + _OVERRUNS
 
     def overruns(self, run: int) -> dict[int, int]:
         """By the job's index."""

@@ -13,7 +13,7 @@ from gpusched.protocol.jobs import ALIGNMENT, MAX_GUARD_BYTES, Launch, Texture, 
 from gpusched.protocol.kernels import CPU_TARGET, Binary
 from gpusched.protocol.memory import address_of, address_of_bytes, create_segment
 from gpusched_worker import shard_table
-from gpusched_worker.device import GUARD, GUARD_PATTERN, Event, Stream
+from gpusched_worker.device import CHORE, GUARD, GUARD_PATTERN, Event, Stream
 from gpusched_worker.known_answer import stirred
 
 _STACK_BYTES = 1 << 20  # twice what a card allows a thread; untouched pages cost nothing
@@ -98,8 +98,8 @@ class CpuDevice:
     def reserve(self, heap: int, stack: int) -> None:
         """The host's heap and the stacks are already larger than a card's."""
 
-    def pin(self, address: int, size: int) -> None:
-        """The host reaches its own memory."""
+    def pin(self, address: int, size: int) -> int:
+        return address
 
     def unpin(self, address: int) -> None:
         pass
@@ -129,15 +129,13 @@ class CpuDevice:
     def write_word(self, address: int, value: int, stream: Stream) -> None:
         ctypes.c_uint32.from_address(address).value = value
 
-    def arm(self, guards: bytes, stream: Stream) -> None:
-        for address, size, _, _ in GUARD.iter_unpack(guards):
-            ctypes.memmove(address, _PATTERN_ADDRESS + address % 8, size)
-
-    def check(self, guards: bytes, overruns: int, stream: Stream) -> None:
-        for address, size, job, number in GUARD.iter_unpack(guards):
-            if _libc.memcmp(address, _PATTERN_ADDRESS + address % 8, size):
-                ctypes.c_uint16.from_address(overruns + 2 * job).value = number
-                ctypes.memmove(address, _PATTERN_ADDRESS + address % 8, size)
+    def do_chores(self, chores: bytes, overruns: int, stream: Stream) -> None:
+        for address, source, size, job, number in CHORE.iter_unpack(chores):
+            if source == GUARD:
+                source = _PATTERN_ADDRESS + address % 8
+                if overruns and _libc.memcmp(address, source, size):
+                    ctypes.c_uint16.from_address(overruns + 2 * job).value = number
+            ctypes.memmove(address, source, size) if source else ctypes.memset(address, 0, size)
 
     def stir(self, address: int, count: int, stream: Stream) -> None:
         """The host's arithmetic needs no test. Its copies get one."""

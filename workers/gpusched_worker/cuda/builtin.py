@@ -6,17 +6,17 @@ from pathlib import Path
 from cuda.bindings import driver
 
 from gpusched_worker.cuda.calls import checked
-from gpusched_worker.device import GUARD, GUARD_PATTERN, Stream
+from gpusched_worker.device import CHORE, GUARD_PATTERN, Stream
 
-_TABLE_BYTES = 1024
-_GUARD_THREADS, _STIR_THREADS = 1024, 8
+_TABLE_BYTES = 64 * CHORE.size
+_CHORE_THREADS, _STIR_THREADS = 1024, 8
 
 
 class Builtins:
     def __init__(self) -> None:
         code = Path(__file__).with_suffix(".ptx").read_bytes() + b"\0"
         module = checked(driver.cuModuleLoadData(code))
-        self._guard = checked(driver.cuModuleGetFunction(module, b"guard"))
+        self._chores = checked(driver.cuModuleGetFunction(module, b"chores"))
         self._stir = checked(driver.cuModuleGetFunction(module, b"stir"))
         self._pointer, self._pattern = ctypes.c_uint64(), ctypes.c_uint64(GUARD_PATTERN)
         self._table = ctypes.create_string_buffer(_TABLE_BYTES)
@@ -24,11 +24,11 @@ class Builtins:
         self._arguments = (ctypes.c_void_p * 3)(*values)
         self._address = ctypes.addressof(self._arguments)
 
-    def guard(self, guards: bytes, overruns: int, stream: Stream) -> None:
+    def do_chores(self, chores: bytes, overruns: int, stream: Stream) -> None:
         self._pointer.value = overruns
-        for start in range(0, len(guards), _TABLE_BYTES):
-            self._table.raw = table = guards[start : start + _TABLE_BYTES]
-            self._launch(self._guard, len(table) // GUARD.size, _GUARD_THREADS, stream)
+        for start in range(0, len(chores), _TABLE_BYTES):
+            self._table.raw = table = chores[start : start + _TABLE_BYTES]
+            self._launch(self._chores, len(table) // CHORE.size, _CHORE_THREADS, stream)
 
     def stir(self, address: int, count: int, stream: Stream) -> None:
         """In small blocks, so that it reaches many multiprocessors."""

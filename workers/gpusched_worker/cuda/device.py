@@ -1,7 +1,6 @@
 """A card, through the driver API."""
 
 from collections.abc import Callable
-from functools import cache
 
 from cuda.bindings import driver
 
@@ -20,12 +19,6 @@ _NOT_READY = 600
 _PRINT_BUFFER_BYTES = 64 << 20  # when it is full, the card overwrites the first lines in silence
 _PENDING_LAUNCHES = 32_768
 _LIMITS = driver.CUlimit
-
-
-@cache
-def _for_card(pinned: int) -> int:
-    """Only copies take the host's address everywhere. Under WSL the card has another."""
-    return int(checked(driver.cuMemHostGetDevicePointer(pinned, 0)))
 
 
 class CudaDevice:
@@ -66,14 +59,14 @@ class CudaDevice:
             checked(driver.cuCtxSetLimit(limit, value))
             self._limits[limit] = value
 
-    def pin(self, address: int, size: int) -> None:
+    def pin(self, address: int, size: int) -> int:
         try:
             checked(driver.cuMemHostRegister(address, size, driver.CU_MEMHOSTREGISTER_DEVICEMAP))
         except LaunchError as error:
             raise OutOfMemory(str(error)) from None
+        return int(checked(driver.cuMemHostGetDevicePointer(address, 0)))  # another, under WSL
 
     def unpin(self, address: int) -> None:
-        _for_card.cache_clear()
         checked(driver.cuMemHostUnregister(address))
 
     def allocate(self, size: int, stream: Stream) -> int:
@@ -99,13 +92,10 @@ class CudaDevice:
         slabs.unmap(address, size)
 
     def write_word(self, address: int, value: int, stream: Stream) -> None:
-        checked(driver.cuStreamWriteValue32(stream, _for_card(address), value, 0))
+        checked(driver.cuStreamWriteValue32(stream, address, value, 0))
 
-    def arm(self, guards: bytes, stream: Stream) -> None:
-        self._builtins.guard(guards, 0, stream)
-
-    def check(self, guards: bytes, overruns: int, stream: Stream) -> None:
-        self._builtins.guard(guards, _for_card(overruns), stream)
+    def do_chores(self, chores: bytes, overruns: int, stream: Stream) -> None:
+        self._builtins.do_chores(chores, overruns, stream)
 
     def stir(self, address: int, count: int, stream: Stream) -> None:
         self._builtins.stir(address, count, stream)

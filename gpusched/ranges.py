@@ -1,9 +1,20 @@
 """Sets of byte ranges, and first-fit allocation from one."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 Range = tuple[int, int]  # its start, and its end
+
+
+def joined(ranges: Iterable[Range]) -> list[Range]:
+    """In order, with those that touch made one."""
+    found: list[Range] = []
+    for start, end in sorted(ranges):
+        if not found or start > found[-1][1]:
+            found.append((start, end))
+        elif end > found[-1][1]:
+            found[-1] = found[-1][0], end
+    return found
 
 
 class Ranges:

@@ -4,6 +4,7 @@ import logging
 import signal
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import zmq
@@ -12,7 +13,7 @@ from gpusched.config import make_config
 from gpusched.daemon.systemd import set_up_logging
 from gpusched.errors import Error
 from gpusched.processes import die_with, take_orders, wake_on
-from gpusched.protocol import messages, sockets
+from gpusched.protocol import messages, sockets, spinning
 from gpusched.protocol.codec import Decoder, encode
 from gpusched_agents.errands import Errands
 
@@ -21,6 +22,8 @@ _decoder = Decoder[messages.ToAgent](messages.ToAgent)
 
 
 class Agent:
+    carries_jobs = False  # so that its delay shows in each round trip
+
     def __init__(self, orders: dict[str, Any]) -> None:
         self.address: str = orders["address"]
         self.token: bytes = orders["token"].encode()
@@ -67,10 +70,12 @@ class Agent:
         raise NotImplementedError
 
     def serve(self) -> None:
-        seconds = self.attend()
+        seconds, ready = self.attend(), list[Any]()
         self.tell_daemon(messages.Ready())
         while self._is_running:
-            for source, _ in self._poller.poll(int(1000 * seconds)):
+            if self.carries_jobs and ready:
+                spinning.spin(partial(self._poller.poll, 0), spinning.SPIN_SECONDS, encrypts=True)
+            for source, _ in (ready := self._poller.poll(int(1000 * seconds))):
                 self._handlers.get(source, bool)()
             seconds = self.attend()
 

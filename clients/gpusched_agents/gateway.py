@@ -20,6 +20,8 @@ _PACKETS_A_TURN = 16
 
 
 class Gateway(Agent):
+    carries_jobs = True
+
     def __init__(self, orders: dict[str, Any]) -> None:
         super().__init__(orders)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # it holds the secret key

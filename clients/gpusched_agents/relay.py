@@ -121,7 +121,7 @@ class Relay:
                 rows = b"".join([self._rows.pop(job, b"") for job in answer.jobs])
                 try:
                     if isinstance(answer, messages.Finished):
-                        self.stream.post_memory(self._segments, remote.places(rows, 3))
+                        self.stream.post_memory(self._segments, remote.targets_of(rows))
                 except ProtocolError:
                     self.is_over = True
             self.stream.post(Kind.MESSAGE, data)

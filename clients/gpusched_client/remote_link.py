@@ -178,11 +178,7 @@ class _Pump:
             if launch.fixed and launch.fixed.id not in self._fixed:
                 self._fixed.append(launch.fixed.id)
                 rows.append(launch.fixed.arrays)
-        textures = (t for job in submit.jobs if job.extras for t in job.extras.textures)
-        return [
-            *remote.places(b"".join(rows), 2),
-            *((t.source, t.source + t.size) for t in textures),
-        ]
+        return remote.sources_of(b"".join(rows), submit.jobs)
 
     def _deliver(self, packet: Packet) -> bool:
         if packet.kind == Kind.CHUNK:

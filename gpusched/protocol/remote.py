@@ -7,7 +7,7 @@ under way, so packets are numbered, and kept until they are acknowledged.
 
 import struct
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from enum import IntEnum
 from mmap import mmap
 from socket import gethostbyname
@@ -18,10 +18,10 @@ from urllib.parse import urlsplit
 import zmq
 
 from gpusched.errors import ProtocolError, Unavailable
-from gpusched.protocol.jobs import ARRAY, OFFSET_BITS, aligned
+from gpusched.protocol.jobs import ARRAY, OFFSET_BITS, Job, aligned
 from gpusched.protocol.keys import public_of
 from gpusched.protocol.sockets import Socket, open_socket
-from gpusched.ranges import Range, Ranges
+from gpusched.ranges import Range, joined
 
 HEADER = struct.Struct("<BQQQ")  # the kind, its number, how many have been received, and a place
 PULSE_SECONDS = 0.5
@@ -81,11 +81,23 @@ def dial(dealer: Socket, endpoint: str) -> None:
     dealer.connect(endpoint)
 
 
-def places(rows: bytes, column: int) -> Iterator[Range]:
-    """Of the sources (2) or the targets (3) in rows of ARRAY."""
-    for row in ARRAY.iter_unpack(rows):
-        if start := row[column]:
-            yield start, start + (aligned(row[1] + row[4]) if row[5] else row[1])
+def sources_of(rows: bytes, jobs: Iterable[Job] = ()) -> list[Range]:
+    """In rows of ARRAY, and of these jobs' textures."""
+    textures = (texture for job in jobs if job.extras for texture in job.extras.textures)
+    return _places(rows, 2) + [(each.source, each.source + each.size) for each in textures]
+
+
+def targets_of(rows: bytes) -> list[Range]:
+    return _places(rows, 3)
+
+
+def _places(rows: bytes, column: int) -> list[Range]:
+    """With the padding between small arrays, so that neighbours stay neighbours."""
+    return [
+        (start, start + (aligned(row[1] + row[4]) if row[5] else row[1]))
+        for row in ARRAY.iter_unpack(rows)
+        if (start := row[column])
+    ]
 
 
 def view(segments: Mapping[int, mmap], start: int, end: int) -> memoryview:
@@ -111,10 +123,7 @@ class Stream:
         self._pump()
 
     def post_memory(self, segments: Mapping[int, mmap], ranges: Iterable[Range]) -> None:
-        joined = Ranges()
-        for piece in ranges:
-            joined.add(*piece)
-        for start, end in joined:
+        for start, end in joined(ranges):
             whole = view(segments, start, end)
             for done in range(0, end - start, _CHUNK_BYTES):
                 self._waiting.append(

@@ -39,6 +39,8 @@ def _join(address: str) -> None:
 
 
 class Bridge(Agent):
+    carries_jobs = True
+
     def __init__(self, orders: dict[str, Any]) -> None:
         super().__init__(orders)
         self._is_under_systemd = orders["is_under_systemd"]

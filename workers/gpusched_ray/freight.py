@@ -1,27 +1,20 @@
 """Which bytes a run needs on another machine, and where it finds them there."""
 
-from collections.abc import Iterable
+from bisect import bisect_right
+from collections.abc import Callable, Iterable
+from itertools import accumulate
 
-import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
-from gpusched.protocol.jobs import ALIGNMENT, ARRAY, Fixed, Home, Job, array_row
+from gpusched.protocol.jobs import ARRAY, Fixed, Home, Job
 from gpusched.protocol.messages import Move, Problem, Run
-from gpusched.ranges import Range
+from gpusched.protocol.remote import sources_of, targets_of
+from gpusched.ranges import Range, joined
 from gpusched_client.markers import Array
 
 _FRAME_BYTES = 256 << 10
-_ROW = np.dtype(
-    {
-        "names": ["size", "source", "target", "guard", "has_room"],
-        "formats": ["<u8", "<u8", "<u8", "<u4", "?"],
-        "offsets": [8, 16, 24, 32, 36],
-        "itemsize": ARRAY.size,
-    }
-)
-Places = NDArray[np.uint64]
+Mover = Callable[[int], int]
 
 
 class Area(Struct, array_like=True):
@@ -29,26 +22,19 @@ class Area(Struct, array_like=True):
 
     ranges: list[Range] = []
 
-    @classmethod
-    def covering(cls, starts: Places, sizes: Places) -> "Area":
-        if not len(order := np.argsort(starts)[np.count_nonzero(starts == 0) :]):
-            return cls()
-        starts, reach = starts[order], np.maximum.accumulate((starts + sizes)[order])
-        gaps = np.flatnonzero(starts[1:] > reach[:-1])
-        firsts, ends = starts[np.append(0, gaps + 1)], reach[np.append(gaps, -1)]
-        return cls(list(zip(firsts.tolist(), ends.tolist(), strict=True)))
-
     @property
     def size(self) -> int:
         return sum(end - start for start, end in self.ranges)
 
-    def moved(self, places: Places, base: int) -> Places:
-        """Where these lie once the area is at `base`. No place stays none."""
-        if not self.ranges:
-            return places
-        starts, ends = np.array(self.ranges, np.uint64).T
-        shifts = np.uint64(base) + np.cumsum(ends - starts) - ends
-        return np.where(places, places + shifts[np.searchsorted(starts, places, "right") - 1], 0)
+    def mover(self, base: int) -> Mover:
+        """Gives where a place lies once the area is at `base`. No place stays none."""
+        starts = [start for start, _ in self.ranges]
+        bases = list(accumulate((end - start for start, end in self.ranges), initial=base))
+
+        def move(place: int) -> int:
+            return place and bases[index := bisect_right(starts, place) - 1] + place - starts[index]
+
+        return move
 
 
 class Parcel(Struct, array_like=True):
@@ -73,16 +59,6 @@ def frames(parts: Iterable[Array]) -> list[memoryview]:
     ]
 
 
-def _rows(arrays: Iterable[bytes]) -> NDArray[np.void]:
-    return np.frombuffer(bytearray().join(arrays), _ROW)
-
-
-def _sizes(rows: NDArray[np.void]) -> Places:
-    """With the padding between small arrays, so that neighbours stay neighbours."""
-    padded = np.maximum((rows["size"] + rows["guard"] + ALIGNMENT - 1) // ALIGNMENT, 1) * ALIGNMENT
-    return np.where(rows["has_room"], padded, rows["size"])
-
-
 def _area_of(home: Home | None) -> Area:
     """A slab has no places, so this is within it."""
     return Area([(home.offset, home.offset + home.size)] if home and home.on_host else [])
@@ -92,15 +68,12 @@ def areas(work: Run | Move) -> tuple[Area, Area]:
     """Its sources and its targets."""
     if isinstance(work, Move):
         return _area_of(work.source), _area_of(work.target)
-    textures = [t for job in work.jobs if job.extras for t in job.extras.textures]
-    extra = (array_row(0, texture.size, texture.source, 0) for texture in textures)
-    sizes = _sizes(rows := _rows([*(job.arrays for job in work.jobs), *extra]))
-    return Area.covering(rows["source"], sizes), Area.covering(rows["target"], sizes)
+    rows = b"".join([job.arrays for job in work.jobs])
+    return Area(joined(sources_of(rows, work.jobs))), Area(joined(targets_of(rows)))
 
 
 def area_of_fixed(fixed: Fixed) -> Area:
-    rows = _rows([fixed.arrays])
-    return Area.covering(rows["source"], _sizes(rows))
+    return Area(joined(sources_of(fixed.arrays)))
 
 
 def written(run: Run, targets: Area) -> list[Range]:
@@ -115,24 +88,22 @@ def written(run: Run, targets: Area) -> list[Range]:
     ]
 
 
-def relocate(
-    jobs: list[Job], sources: Area, source_base: int, targets: Area, target_base: int
-) -> None:
-    rows = _rows([job.arrays for job in jobs])
-    rows["source"] = sources.moved(rows["source"], source_base)
-    rows["target"] = targets.moved(rows["target"], target_base)
-    packed, start = rows.view(np.uint8).tobytes(), 0
+def relocate(jobs: list[Job], source: Mover, target: Mover) -> None:
     for job in jobs:
-        job.arrays = packed[start : (start := start + len(job.arrays))]
+        job.arrays = _moved(job.arrays, source, target)
         if extras := job.extras:
-            places = sources.moved(
-                np.array([t.source for t in extras.textures], np.uint64), source_base
-            )
-            pairs = zip(extras.textures, places.tolist(), strict=True)
-            extras.textures = [replace(texture, source=place) for texture, place in pairs]
+            extras.textures = [replace(t, source=source(t.source)) for t in extras.textures]
             extras.arriving = []
 
 
-def relocated(fixed: Fixed, area: Area, base: int) -> Fixed:
-    relocate([job := Job(0, 0, b"", fixed.arrays, 0)], area, base, Area(), 0)
-    return Fixed(fixed.id, job.arrays, fixed.memory)
+def relocated(fixed: Fixed, source: Mover) -> Fixed:
+    return Fixed(fixed.id, _moved(fixed.arrays, source, lambda _: 0), fixed.memory)
+
+
+def _moved(rows: bytes, source: Mover, target: Mover) -> bytes:
+    return b"".join(
+        [
+            ARRAY.pack(at, size, source(up), target(down), guard, has_room)
+            for at, size, up, down, guard, has_room in ARRAY.iter_unpack(rows)
+        ]
+    )

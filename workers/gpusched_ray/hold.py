@@ -114,7 +114,8 @@ class Hold(Peer):
         if isinstance(work, messages.Run) and (fixed := work.launches[0].fixed):
             if parcel.fixed:
                 block = self.block_for(-work.run, parcel.fixed.size)
-                self._fixed[fixed.id] = freight.relocated(fixed, parcel.fixed, block.place), block
+                moved = freight.relocated(fixed, parcel.fixed.mover(block.place))
+                self._fixed[fixed.id] = moved, block
             if fixed.id not in self._fixed:
                 raise Unavailable("The job's fixed arrays have not reached its machine.")
             here, block = self._fixed[fixed.id]
@@ -128,7 +129,7 @@ class Hold(Peer):
             work.source = work.source and _rehomed(work.source, source)
             work.target = _rehomed(work.target, target)
         elif sources.ranges or targets.ranges:
-            freight.relocate(work.jobs, sources, source.place, targets, target.place)
+            freight.relocate(work.jobs, sources.mover(source.place), targets.mover(target.place))
         self._under_way[work.run] = _UnderWay(
             bytes_of(target, targets.size),
             targets.size <= parcel.most_inline,

@@ -55,8 +55,8 @@ class Views:
         return True
 
     def parts(self, area: Area, ranges: list[Range]) -> Parts:
-        offsets = area.moved(np.array([start for start, _ in ranges], np.uint64), 0).tolist()
-        return [(at, self._bytes(*each)) for at, each in zip(offsets, ranges, strict=True)]
+        offset_of = area.mover(0)
+        return [(offset_of(start), self._bytes(start, end)) for start, end in ranges]
 
     def parts_of(self, home: Home | None) -> Parts:
         if not (home and home.on_host):

@@ -1,31 +1,18 @@
 """Messages to msgpack and back. What arrives is checked against the types that may arrive."""
 
-import threading
 from typing import Annotated, Any, Generic, TypeVar
 
-import msgpack
 import msgspec
 
 from gpusched.errors import ProtocolError
 
 MAX_MESSAGE_BYTES = 192 << 20
-_BINARY = (bytes, bytearray)
 T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 48)]
 Positive = Annotated[int, msgspec.Meta(ge=1, le=1 << 48)]
 
 
-class _Packers(threading.local):
-    def __init__(self) -> None:
-        self.pack = msgpack.Packer().pack
-
-
-_packers = _Packers()
-
-
-def encode(message: object) -> bytes:
-    packed: bytes = _packers.pack(msgspec.to_builtins(message, builtin_types=_BINARY))
-    return packed
+encode = msgspec.msgpack.encode
 
 
 class Decoder(Generic[T]):

@@ -10,9 +10,12 @@ from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import NamedTuple
 
+import msgpack
+import msgspec
+
 from gpusched.errors import ConfigError, OutOfMemory, Unavailable, rebuilt
 from gpusched.protocol import messages
-from gpusched.protocol.codec import Decoder, encode
+from gpusched.protocol.codec import Decoder
 from gpusched.protocol.jobs import Home
 
 SYSTEM_ADDRESS = "ipc:///run/gpusched/gpusched.sock"
@@ -66,7 +69,8 @@ def peer(connection: socket.socket) -> Credentials:
 
 
 def send(connection: socket.socket, message: messages.Message, *descriptors: int) -> None:
-    socket.send_fds(connection, [encode(message)], descriptors, socket.MSG_NOSIGNAL)
+    packed = msgpack.packb(msgspec.to_builtins(message, builtin_types=[bytes]))
+    socket.send_fds(connection, [packed], descriptors, socket.MSG_NOSIGNAL)
 
 
 def receive(connection: socket.socket) -> tuple[bytes, list[int]]:

@@ -13,7 +13,7 @@ from gpusched.config import make_config
 from gpusched.daemon.systemd import set_up_logging
 from gpusched.errors import Error
 from gpusched.processes import die_with, take_orders, wake_on
-from gpusched.protocol import messages, sockets, spinning
+from gpusched.protocol import messages, sockets, spinning, tcp
 from gpusched.protocol.codec import Decoder, encode
 from gpusched_agents.errands import Errands
 
@@ -46,7 +46,7 @@ class Agent:
 
     def guard_with(self, is_known: Callable[[str], bool]) -> None:
         """Let in only those CURVE keys, by ZeroMQ's authentication protocol, RFC 27."""
-        authenticator = sockets.open_socket(zmq.REP)
+        authenticator = tcp.open_beside(zmq.REP)
         authenticator.bind("inproc://zeromq.zap.01")
 
         def answer() -> None:
@@ -74,7 +74,7 @@ class Agent:
         self.tell_daemon(messages.Ready())
         while self._is_running:
             if self.carries_jobs and ready:
-                spinning.spin(partial(self._poller.poll, 0), spinning.SPIN_SECONDS, encrypts=True)
+                spinning.spin(partial(self._poller.poll, 0), spinning.SPIN_SECONDS)
             for source, _ in (ready := self._poller.poll(int(1000 * seconds))):
                 self._handlers.get(source, bool)()
             seconds = self.attend()

@@ -6,10 +6,10 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from gpusched.errors import Error, OutOfMemory
-from gpusched.protocol import keys, remote, sockets
+from gpusched.errors import Error, OutOfMemory, ProtocolError
+from gpusched.protocol import keys, sockets, tcp
 from gpusched.protocol.memory import create_segment
-from gpusched.protocol.remote import HEADER, PULSE_SECONDS, Kind, Stream
+from gpusched.protocol.stream import PULSE_SECONDS, Header, Kind, Stream
 from gpusched.units import size_text
 from gpusched_agents.base import Agent, log, run
 from gpusched_agents.relay import Relay
@@ -38,12 +38,12 @@ class Gateway(Agent):
         if is_due := monotonic() >= self._next_pulse:
             self._next_pulse = monotonic() + PULSE_SECONDS
             self._review_keys()
-        for identity, relay in list(self._relays.items()):
+        for name, relay in list(self._relays.items()):
             relay.finish_sharing()
             is_silent = monotonic() > relay.stream.last_heard + _SILENT_SECONDS
             if relay.is_over or is_silent or self._users.get(relay.key) != relay.user:
                 relay.stream.signal(Kind.GONE)
-                self._relays.pop(identity).close()
+                self._relays.pop(name).close()
             elif is_due:
                 relay.stream.signal(Kind.PULSE)
         return 0.001 if any(relay.sharing for relay in self._relays.values()) else PULSE_SECONDS
@@ -59,7 +59,7 @@ class Gateway(Agent):
 
     def _open_port(self) -> None:
         address, secret = str(self.config.tcp_address), keys.read_secret(self._keyring.secret_path)
-        self._router = router = remote.listen(address, secret)
+        self._router = router = tcp.listen(address, secret)
         self.watch(router, partial(self._receive, router))
         log.info("Serving remote clients at %s", address)
 
@@ -73,35 +73,33 @@ class Gateway(Agent):
             if not sockets.is_readable(router):
                 return
             identity, *frames = router.recv_multipart(copy=False)
-            key = str(frames[0].get("User-Id"))
-            if len(frames) == 2 and (
-                relay := self._relay_for(router, identity.bytes, key, frames[0].bytes)
-            ):
+            try:
+                header, (_, payload) = Header.read(frames[0].bytes), frames
+            except (ProtocolError, ValueError):  # another version, which gets no answer
+                continue
+            key = str(payload.get("User-Id"))
+            if relay := self._relay_for(router, identity.bytes[:-1], key, header):
                 try:
-                    if packet := relay.stream.accept(frames[0].bytes, frames[1].buffer):
+                    for packet in relay.stream.accept(header, payload.buffer):
                         relay.on_packet(packet)
                 except (Error, OSError) as error:
                     log.warning("A client of %s was dropped. %s", relay.user, error)
                     relay.is_over = True
 
     def _relay_for(
-        self, router: sockets.Socket, identity: bytes, key: str, header: bytes
+        self, router: sockets.Socket, name: bytes, key: str, header: Header
     ) -> Relay | None:
-        if relay := self._relays.get(identity):
+        if relay := self._relays.get(name):
             return relay if relay.key == key and not relay.is_over else None
-        stream, user = Stream(partial(remote.send_frames, router, identity)), self._users.get(key)
-        is_new = (
-            len(header) == HEADER.size and header[0] != Kind.GONE and not HEADER.unpack(header)[2]
-        )
+        answer, user = partial(tcp.answer, router, name), self._users.get(key)
+        is_new = header.kind != Kind.GONE and not (header.received or header.strand)
         if (
             not (user and is_new)
             or sum(r.user == user for r in self._relays.values()) >= _MAX_RELAYS
         ):
-            remote.send_frames(
-                router, identity, HEADER.pack(Kind.GONE, 0, 0, 0), b"" if user else b"revoked"
-            )
+            answer(header.strand, Header(Kind.GONE).packed(), b"" if user else b"revoked")
             return None
-        relay = self._relays[identity] = Relay(self, key, user, stream, self._allocate)
+        relay = self._relays[name] = Relay(self, key, user, Stream(answer), self._allocate)
         return relay
 
     def _allocate(self, asker: Relay, size: int) -> Future[int]:

@@ -9,7 +9,7 @@ from gpusched.errors import Error, OutOfMemory, ProtocolError, Unavailable
 from gpusched.protocol import messages, remote, side, sockets
 from gpusched.protocol.codec import Decoder, encode
 from gpusched.protocol.jobs import ARRAY
-from gpusched.protocol.remote import Kind, Packet, Stream
+from gpusched.protocol.stream import Kind, Packet, Stream
 from gpusched_agents.base import Agent
 
 _side_requests = Decoder[messages.SideRequest](messages.SideRequest)
@@ -42,8 +42,7 @@ class Relay:
 
     def on_packet(self, packet: Packet) -> None:
         if packet.kind == Kind.CHUNK:
-            end = packet.place + len(packet.payload)
-            remote.view(self._segments, packet.place, end)[:] = packet.payload
+            remote.store(packet, self._segments)
         elif packet.kind == Kind.SIDE:
             try:
                 self._on_side(_side_requests.decode(bytes(packet.payload)))
@@ -121,7 +120,7 @@ class Relay:
                 rows = b"".join([self._rows.pop(job, b"") for job in answer.jobs])
                 try:
                     if isinstance(answer, messages.Finished):
-                        self.stream.post_memory(self._segments, remote.targets_of(rows))
+                        remote.post(self.stream, self._segments, remote.targets_of(rows))
                 except ProtocolError:
                     self.is_over = True
             self.stream.post(Kind.MESSAGE, data)

@@ -14,9 +14,9 @@ from time import monotonic
 import zmq
 
 from gpusched.errors import Denied, Error, Unavailable, rebuilt
-from gpusched.protocol import keys, messages, remote, sockets
+from gpusched.protocol import keys, messages, remote, sockets, tcp
 from gpusched.protocol.codec import Decoder, encode
-from gpusched.protocol.remote import PULSE_SECONDS, Kind, Packet, Stream
+from gpusched.protocol.stream import PULSE_SECONDS, Kind, Packet
 from gpusched.ranges import Range
 from gpusched_client.link import Link
 
@@ -88,11 +88,9 @@ class _Pump:
         for index, end in enumerate(self._ends):
             end.sndhwm = end.rcvhwm = 0
             end.bind(f"{self.name}-{index}")
-        self._tcp = tcp = remote.open_dealer(
-            link.secret, link.server, secrets.token_hex(16).encode()
-        )
-        self._monitor = tcp.get_monitor_socket(_REFUSALS, f"{self.name}-monitor")
-        self.stream = Stream(partial(remote.send_frames, tcp))
+        self._caller = caller = tcp.Caller(link.secret, link.server, secrets.token_hex(16).encode())
+        self._monitor = caller.dealers[0].get_monitor_socket(_REFUSALS, f"{self.name}-monitor")
+        self.stream = caller.stream
         self._ending: Error = Unavailable(
             f"The daemon at {link.endpoint} has closed the connection."
         )
@@ -121,7 +119,6 @@ class _Pump:
 
     def _run(self) -> None:
         try:
-            remote.dial(self._tcp, self._link.endpoint)
             self._serve()
             self.stream.signal(Kind.GONE)
         except zmq.ZMQError as error:
@@ -129,15 +126,17 @@ class _Pump:
         except Error as error:
             self._ending = error
         finally:
-            self._tcp.disable_monitor()
-            for each in (self._monitor, self._tcp, *self._ends):
+            self._caller.dealers[0].disable_monitor()
+            self._caller.close()
+            for each in (self._monitor, *self._ends):
                 each.close(linger=500)
             self._bell.close()
             self._side_answers.put(self._ending)
 
     def _serve(self) -> None:
         poller, next_pulse = zmq.Poller(), 0.0
-        for source in (self._tcp, self._monitor, self._bell.fileno(), *self._ends):
+        self._caller.dial(self._link.endpoint, partial(poller.register, flags=zmq.POLLIN))
+        for source in (self._monitor, self._bell.fileno(), *self._ends):
             poller.register(source, zmq.POLLIN)
         while True:
             ready = dict(poller.poll(int(1000 * PULSE_SECONDS)))
@@ -150,11 +149,8 @@ class _Pump:
             for end in self._ends:
                 if end in ready:
                     self._forward(end.recv())
-            while sockets.is_readable(self._tcp):
-                header, payload = self._tcp.recv_multipart(copy=False)
-                packet = self.stream.accept(header.bytes, payload.buffer)
-                if packet and not self._deliver(packet):
-                    return
+            if not all(map(self._deliver, self._caller.packets())):
+                return
             if monotonic() > self.stream.last_heard + max(self._link.patience, _LEAST_SILENCE):
                 return
             if monotonic() >= next_pulse:
@@ -169,7 +165,7 @@ class _Pump:
 
     def _forward(self, data: bytes) -> None:
         if isinstance(message := _requests.decode(data), messages.Submit):
-            self.stream.post_memory(self._link.segments, self._inputs(message))
+            remote.post(self.stream, self._link.segments, self._inputs(message))
         self.stream.post(Kind.MESSAGE, data)
 
     def _inputs(self, submit: messages.Submit) -> list[Range]:
@@ -182,8 +178,7 @@ class _Pump:
 
     def _deliver(self, packet: Packet) -> bool:
         if packet.kind == Kind.CHUNK:
-            end = packet.place + len(packet.payload)
-            remote.view(self._link.segments, packet.place, end)[:] = packet.payload
+            remote.store(packet, self._link.segments)
         elif packet.kind == Kind.MESSAGE:
             self._ends[1].send(packet.payload)
         elif packet.kind == Kind.SIDE:

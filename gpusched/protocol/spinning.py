@@ -68,12 +68,12 @@ def before_sleep() -> None:
         _companion.move_to(None)
 
 
-def spin(has_news: Callable[[], object], seconds: float, encrypts: bool = False) -> bool:
-    """Whether news came in that time. A ZeroMQ thread that encrypts needs a core of its own."""
+def spin(has_news: Callable[[], object], seconds: float) -> bool:
+    """Whether news came in that time."""
     deadline = monotonic() + seconds
     while not has_news():
         if monotonic() >= deadline:
             before_sleep()
             return False
-        _yield() if encrypts else pause()
+        pause()
     return True

@@ -37,7 +37,7 @@ def test_each_granted_device_has_a_worker_on_its_node(client, cluster):
     assert len(networks) == 3
 
 
-@pytest.mark.parametrize("n", [0, 1, 1000, 70_001, 9_000_001])
+@pytest.mark.parametrize("n", [0, 1, 1000, 70_001, 9_000_001, 17_000_001])
 def test_arrays_of_any_size_cross_and_come_back(client, n):
     x, y = np.arange(n, dtype=np.float32), np.ones(n, np.float32)
     pinned = client.empty(n, np.float32)
@@ -128,8 +128,8 @@ def test_a_far_job_is_traced_on_the_daemons_clock(client, tmp_path):
 def test_the_workers_port_refuses_a_stranger(service, cluster):
     code = """
 import zmq
-from gpusched.protocol import keys, remote, sockets
-keyed = remote.open_dealer(keys.new_secret(), "11" * 32, b"x")
+from gpusched.protocol import keys, sockets, tcp
+keyed = tcp.Caller(keys.new_secret(), "11" * 32, b"x").dealers[0]
 for each in (sockets.open_socket(zmq.DEALER), keyed):
     events = each.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
     each.connect(sys.argv[1])

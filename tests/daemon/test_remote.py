@@ -7,6 +7,7 @@ import pytest
 
 import gpusched as gs
 from benchmarks.nodes import ip
+from gpusched.protocol.stream import STRANDS
 from support import Service, command, eventually, floats, free_port, program, saxpy_over
 
 
@@ -55,6 +56,17 @@ def test_every_way_of_running_works_from_afar(alice):
     kept = launch.options(detach=True).submit(1, x, y, n)
     np.testing.assert_array_equal(kept.result()["y"], 4 * x + 1)
     assert {job.user for job in alice.jobs()} == {"alice"}
+
+
+def test_a_fast_link_gets_more_connections(alice):
+    array = np.random.default_rng(0).integers(0, 256, 30_000_001, np.uint8)
+
+    def has_widened():
+        assert np.array_equal(alice.put(array).get(), array)
+        return len(alice.session.link._pump.stream.strands) == STRANDS
+
+    eventually(has_widened)
+    assert has_widened()
 
 
 def test_an_unknown_key_is_told_what_to_ask_for(service, alice, tmp_path):

@@ -11,17 +11,15 @@ import ray
 
 from gpusched.config import host_and_port
 from gpusched.errors import Error, Unavailable
-from gpusched.protocol import keys, messages, remote, sockets
-from gpusched.protocol.codec import Decoder
+from gpusched.protocol import keys, messages, sockets, tcp
+from gpusched.protocol.stream import Header, Kind
 from gpusched_agents.base import Agent, log, run
-from gpusched_ray.freight import Parcel
 from gpusched_ray.line import Line
 from gpusched_ray.outpost import Route
 from gpusched_ray.post import Post
 from gpusched_ray.shelf import Shelf
 
-_REVIEW_SECONDS, _REST_SECONDS, _PARCELS_A_TURN = 0.5, 5.0, 16
-_parcels = Decoder[Parcel](Parcel)
+_REVIEW_SECONDS, _REST_SECONDS, _PACKETS_A_TURN = 0.5, 5.0, 16
 
 
 def _join(address: str) -> None:
@@ -54,14 +52,14 @@ class Bridge(Agent):
             self.node, self.kind = ray.get_runtime_context().get_node_id(), self._choose_kind()
             host = ray.util.get_node_ip_address()
             host = f"[{host}]" if ":" in host else host
-            self.router = remote.listen(f"{host}:{self.config.ray.port or '*'}", self._secret)
+            self.router = tcp.listen(f"{host}:{self.config.ray.port or '*'}", self._secret)
         except Error as error:
             self.tell_daemon(messages.Refused.of(error))
             sleep(1)  # so that the daemon has the cause before it sees this process end
             raise
         (own,) = (node for node in ray.nodes() if node["NodeID"] == self.node)
         self.shelf = Shelf(int(own["Resources"].get("object_store_memory", 0)) // 4)
-        self.watch(self.router, self._on_parcels)
+        self.watch(self.router, self._on_packets)
 
     def serve(self) -> None:
         try:
@@ -109,6 +107,7 @@ class Bridge(Agent):
         for post in reversed(list(self._posts.values())):
             if len(self._posts) > self._wanted and not post.is_granted:
                 post.lose("", is_news=False)
+            post.courier.stream.signal(Kind.PULSE)
         self.shelf.sweep()
 
     def _choose_kind(self) -> Literal["cuda", "cpu"]:
@@ -122,13 +121,14 @@ class Bridge(Agent):
         log.warning("The Ray cluster has no GPU, so kernels run on its CPUs.")
         return "cpu"
 
-    def _on_parcels(self) -> None:
-        for _ in range(_PARCELS_A_TURN):
+    def _on_packets(self) -> None:
+        for _ in range(_PACKETS_A_TURN):
             if not sockets.is_readable(self.router):
                 return
-            _, head, *data = self.router.recv_multipart(copy=False)
+            _, head, payload = self.router.recv_multipart(copy=False)
             if post := self._posts.get(str(head.get("User-Id"))):
-                post.on_parcel(_parcels.decode(head.bytes), [frame.buffer for frame in data])
+                for packet in post.courier.stream.accept(Header.read(head.bytes), payload.buffer):
+                    post.courier.on_packet(packet)
 
 
 try:

@@ -1,7 +1,7 @@
 """Which bytes a run needs on another machine, and where it finds them there."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from itertools import accumulate
 
 from msgspec import Struct
@@ -11,9 +11,7 @@ from gpusched.protocol.jobs import ARRAY, Fixed, Home, Job
 from gpusched.protocol.messages import Move, Problem, Run
 from gpusched.protocol.remote import sources_of, targets_of
 from gpusched.ranges import Range, joined
-from gpusched_client.markers import Array
 
-_FRAME_BYTES = 256 << 10
 Mover = Callable[[int], int]
 
 
@@ -38,25 +36,17 @@ class Area(Struct, array_like=True):
 
 
 class Parcel(Struct, array_like=True):
-    """A message to or from a far worker or context. Further frames have any inline bytes."""
+    """A message to or from a far worker or context. Any inline bytes follow it, as chunks."""
 
     token: bytes
     body: bytes
     sources: Area | None = None
     targets: Area | None = None
     fixed: Area | None = None  # unless the outpost has it already
+    inline: int = 0
     most_inline: int = 0  # bytes of an area that travel with its message
     problem: Problem | None = None
     fetched: int = 0  # in place of a message: the bridge has this run's results
-
-
-def frames(parts: Iterable[Array]) -> list[memoryview]:
-    """Small ones, so that one machine decrypts while the other still encrypts."""
-    return [
-        part[start : start + _FRAME_BYTES].data
-        for part in parts
-        for start in range(0, len(part), _FRAME_BYTES)
-    ]
 
 
 def _area_of(home: Home | None) -> Area:

@@ -2,6 +2,7 @@
 
 import mmap
 import threading
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -17,7 +18,9 @@ from gpusched_client.link import Link
 from gpusched_client.markers import Array
 from gpusched_client.pool import Block, Owner, Pool
 from gpusched_ray import freight
+from gpusched_ray.courier import Delivery
 from gpusched_ray.freight import Area, Parcel
+from gpusched_ray.views import Parts
 
 if TYPE_CHECKING:
     from gpusched_ray.outpost import Outpost
@@ -72,30 +75,33 @@ class Hold(Peer):
                 self._loaded[key] = self.pool.take(size)
             return self._loaded[key]
 
-    def deliver(self, message: messages.ToContext, parcel: Parcel, data: list[memoryview]) -> None:
+    def deliver(self, message: messages.ToContext, parcel: Parcel) -> Delivery:
+        delivery = Delivery(finish=partial(self.send, message))
         if isinstance(message, messages.Run):
             message.signs_as = None  # its caller's memory is on another machine
         if isinstance(message, messages.Run | messages.Move):
             message.problem = parcel.problem
             try:
                 if not message.problem:
-                    self._unpack(message, parcel, data)
+                    delivery = delivery._replace(
+                        write=partial(_write, self._unpack(message, parcel))
+                    )
             except Error as error:
                 message.problem = messages.Problem.of(error)
             for key in (message.run, -message.run):
                 self._loaded.pop(key, None)
         elif isinstance(message, messages.ReleaseFixed):
             self._fixed.pop(message.fixed, None)
-        self.send(message)
+        return delivery
 
     def receive(self, message: messages.FromContext) -> None:
-        data: list[memoryview] = []
+        parts: Parts = []
         if isinstance(message, messages.Ran) and (held := self._under_way.pop(message.run, None)):
             if message.measured and not held.is_inline:
                 self._outpost.outbound[message.run] = held.targets
             elif message.measured:
-                data = freight.frames([held.targets])
-        self._outpost.tell_bridge(self.token, message, data)
+                parts = [(0, held.targets)]
+        self._outpost.tell_bridge(self.token, message, parts)
 
     def on_exit(self, exit: messages.ContextExited) -> None:
         """A copy that has come no farther than this machine must not pass for done."""
@@ -107,9 +113,8 @@ class Hold(Peer):
             held.clear()
         self.pool.close()
 
-    def _unpack(
-        self, work: messages.Run | messages.Move, parcel: Parcel, data: list[memoryview]
-    ) -> None:
+    def _unpack(self, work: messages.Run | messages.Move, parcel: Parcel) -> Block:
+        """Gives the block of its sources."""
         sources, targets, blocks = parcel.sources or Area(), parcel.targets or Area(), []
         if isinstance(work, messages.Run) and (fixed := work.launches[0].fixed):
             if parcel.fixed:
@@ -122,9 +127,6 @@ class Hold(Peer):
             work.launches = [replace(launch, fixed=here) for launch in work.launches]
             blocks.append(block)
         source, target = self.block_for(work.run, sources.size), self.pool.take(targets.size)
-        start = source.offset
-        for frame in data:
-            source.segment.memory[start : (start := start + len(frame))] = frame
         if isinstance(work, messages.Move):
             work.source = work.source and _rehomed(work.source, source)
             work.target = _rehomed(work.target, target)
@@ -136,6 +138,11 @@ class Hold(Peer):
             isinstance(work, messages.Move) or work.launches[0].kernel == TRANSFER,
             [*blocks, source],
         )
+        return source
+
+
+def _write(block: Block, offset: int, data: Array) -> None:
+    block.view(data.shape, _BYTE, offset)[:] = data
 
 
 def _rehomed(home: Home, block: Block) -> Home:

@@ -4,23 +4,25 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import TYPE_CHECKING
 
-import numpy as np
 import ray
 from ray.exceptions import ObjectStoreFullError, OutOfDiskError
 
 from gpusched.errors import MALFORMED, Error, OutOfMemory, malformed
 from gpusched.protocol import messages, sockets
 from gpusched.protocol.codec import Decoder, encode
+from gpusched_client.markers import Array
 from gpusched_ray import freight
 from gpusched_ray.belt import Belt
+from gpusched_ray.courier import Delivery
 from gpusched_ray.freight import Parcel
 from gpusched_ray.views import Parts, Views, pieces, within
 
 if TYPE_CHECKING:
     from gpusched_ray.post import Post
 
-# Ray takes milliseconds for any object, but scales with the nodes, unlike the one socket.
-_INLINE_BYTES, _INLINE_BYTES_WHEN_IDLE = 2 << 20, 8 << 20
+# Ray takes milliseconds for any object. But inline bytes all pass through the bridge's one loop,
+# and hold up what follows them to that device.
+_INLINE_BYTES, _INLINE_BYTES_WHEN_IDLE, _INLINE_SECONDS = 2 << 20, 64 << 20, 0.25
 _decoder = Decoder[messages.ToContext](messages.ToContext)
 
 
@@ -35,19 +37,20 @@ class Line:
         self._fixed: set[int] = set()  # that the outpost has
         self._awaited: dict[int, tuple[int, Parts]] = {}  # by run: its targets' size, and homes
 
-    def on_report(self, message: messages.FromContext, data: list[memoryview]) -> None:
-        tasks: list[Callable[[], None]] = []
+    @property
+    def is_idle(self) -> bool:
+        return not self._awaited
+
+    def on_report(self, message: messages.FromContext, is_inline: bool) -> Delivery:
+        tasks, parts = list[Callable[[], None]](), Parts()
         if isinstance(message, messages.Ran):
             size, parts = self._awaited.pop(message.run, (0, []))
             if message.measured:
                 message.measured = self._post.on_our_clock(message.measured)
-                start = 0
-                for frame in data:
-                    homes = within(parts, start, start := start + len(frame))
-                    self._post.write(list(homes), np.frombuffer(frame, np.uint8))
-                if not data:
+                if not is_inline:
                     tasks = [partial(self._fetch, message.run, parts, *p) for p in pieces(size)]
-        self._inward.add(tasks, partial(self._report, message, bool(tasks)))
+        report = partial(self._report, message, bool(tasks))
+        return Delivery(partial(self._write, parts), partial(self._inward.add, tasks, report))
 
     def close_after_reports(self, then: Callable[[], object]) -> None:
         self._inward.add([], lambda _: then())
@@ -64,11 +67,13 @@ class Line:
     def _report(self, message: messages.FromContext, was_fetched: bool, _: Error | None) -> None:
         self._daemon.send(encode(message))
         if was_fetched and isinstance(message, messages.Ran):
-            self._post.send(Parcel(b"", b"", fetched=message.run))
+            self._post.courier.send(Parcel(b"", b"", fetched=message.run))
 
     def _fetch(self, run: int, parts: Parts, start: int, end: int) -> None:
-        data = ray.get(self._post.actor.unload.remote(run, start, end))
-        self._post.write(list(within(parts, start, end)), data)
+        self._write(parts, start, ray.get(self._post.actor.unload.remote(run, start, end)))
+
+    def _write(self, parts: Parts, start: int, data: Array) -> None:
+        self._post.write(list(within(parts, start, start + len(data))), data)
 
     def unpark(self) -> None:
         """A run waits here while its client stages, and only those that come after it wait too."""
@@ -112,15 +117,17 @@ class Line:
             parcel.problem = messages.Problem.of(error)
         if parcel.problem and parcel.fixed:
             self._fixed.clear()
-        self._post.send(parcel, freight.frames(part for _, part in parts))
+        self._post.courier.send(parcel, parts)
 
     def _pack(
         self, work: messages.Run | messages.Move, parcel: Parcel
     ) -> tuple[list[Callable[[], None]], Parts]:
         """Gives what must be done first, and the bytes that go with the message."""
         sources, targets = parcel.sources, parcel.targets = freight.areas(work)
-        is_idle = not self._awaited and isinstance(work, messages.Run)
-        parcel.most_inline = _INLINE_BYTES_WHEN_IDLE if is_idle else _INLINE_BYTES
+        parcel.most_inline = _INLINE_BYTES
+        if isinstance(work, messages.Run) and self._post.is_idle:
+            in_time = max(int(_INLINE_SECONDS / self._post.byte_seconds), _INLINE_BYTES)
+            parcel.most_inline = min(in_time, _INLINE_BYTES_WHEN_IDLE)
         identity, tasks = None, list[Callable[[], None]]()
         if isinstance(work, messages.Move):
             identity = work.source, work.version

@@ -19,15 +19,17 @@ from gpusched.daemon.loop import Loop, Peer
 from gpusched.daemon.segments import Segments
 from gpusched.daemon.side_connection import SideConnection
 from gpusched.errors import Denied
-from gpusched.protocol import keys, messages, remote, side, sockets
+from gpusched.protocol import keys, messages, side, sockets, tcp
 from gpusched.protocol.codec import Decoder, encode
+from gpusched.protocol.stream import PULSE_SECONDS, Kind
 from gpusched_agents.errands import Errands
 from gpusched_client.markers import Array
+from gpusched_ray.courier import Courier, Delivery
 from gpusched_ray.freight import Parcel
 from gpusched_ray.hold import Hold
+from gpusched_ray.views import Parts
 
 _CONNECT_SECONDS = 30
-_parcels = Decoder[Parcel](Parcel)
 _for_worker = Decoder[messages.ToWorker](messages.ToWorker)
 _for_context = Decoder[messages.ToContext](messages.ToContext)
 
@@ -74,14 +76,13 @@ class Outpost(Peer):
         self._listener.listen()
         self.loop.router.bind(address)
         identity = keys.public_of(route.secret).encode()
-        self._bridge = remote.open_dealer(route.secret, route.server_key, identity)
-        # ZeroMQ would connect again, with whatever was under way lost.
-        self._hang_ups = self._bridge.get_monitor_socket(zmq.EVENT_DISCONNECTED)
-        remote.dial(self._bridge, f"tcp://{route.address}")
+        self._bridge = tcp.Caller(route.secret, route.server_key, identity)
+        self._courier = Courier(self._bridge.stream, self._on_parcel)
+        self._hang_ups = self._bridge.dealers[0].get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._watch(self._hang_ups)
+        self._bridge.dial(f"tcp://{route.address}", self._watch)
         self.loop.watch(self._listener.fileno(), lambda: self._let_in(self._listener.accept()[0]))
         self.loop.watch(self.errands.doorbell, self.errands.run)
-        for each in (self._bridge, self._hang_ups):
-            self.loop.watch(each.fileno(), self._read_bridge)
         self._worker = Child(self, self._on_worker_exit, "gpusched_worker", address, **orders)
 
     def serve(self) -> str:
@@ -103,8 +104,11 @@ class Outpost(Peer):
             hold.on_exit(message)
         self.tell_bridge(self.token, message, [])
 
-    def tell_bridge(self, token: bytes, message: messages.Message, data: list[memoryview]) -> None:
-        self._bridge.send_multipart([encode(Parcel(token, encode(message))), *data], copy=False)
+    def tell_bridge(self, token: bytes, message: messages.Message, parts: Parts) -> None:
+        self._courier.send(Parcel(token, encode(message)), parts)
+
+    def _watch(self, source: sockets.Socket) -> None:
+        self.loop.watch(source.fileno(), self._read_bridge)
 
     def _let_in(self, connection: socket.socket) -> None:
         if side.peer(connection).uid == os.getuid():
@@ -115,18 +119,18 @@ class Outpost(Peer):
     def _read_bridge(self) -> None:
         if sockets.is_readable(self._hang_ups):
             self._ending = f"its connection to {self._route.address} broke."
-        while not self._ending and sockets.is_readable(self._bridge):
-            head, *data = self._bridge.recv_multipart(copy=False)
-            parcel = _parcels.decode(head.bytes)
-            self._has_heard = True
-            if parcel.token == self.token:
-                self._obey(_for_worker.decode(parcel.body))
-            elif parcel.fetched:
-                del self.outbound[parcel.fetched]
-            elif hold := self.holds.get(parcel.token):
-                hold.deliver(
-                    _for_context.decode(parcel.body), parcel, [frame.buffer for frame in data]
-                )
+        for packet in self._bridge.packets():
+            self._courier.on_packet(packet)
+
+    def _on_parcel(self, parcel: Parcel) -> Delivery | None:
+        self._has_heard = True
+        if parcel.token == self.token:
+            self._obey(_for_worker.decode(parcel.body))
+        elif parcel.fetched:
+            del self.outbound[parcel.fetched]
+        elif hold := self.holds.get(parcel.token):
+            return hold.deliver(_for_context.decode(parcel.body), parcel)
+        return None
 
     def _obey(self, message: messages.ToWorker) -> None:
         if isinstance(message, messages.Unshare):
@@ -144,4 +148,5 @@ class Outpost(Peer):
             self._ending = f"it cannot reach {self._route.address}. Open that port (ray.port)."
         for hold in self.holds.values():
             hold.pool.trim()
-        self.loop.call_later(1, self._keep_house)
+        self._bridge.stream.signal(Kind.PULSE)
+        self.loop.call_later(PULSE_SECONDS, self._keep_house)

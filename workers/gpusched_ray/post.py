@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from math import inf
@@ -11,15 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import ray
-import zmq
 from msgspec.structs import replace
 
 from gpusched.errors import Error
-from gpusched.protocol import keys, messages, sockets
-from gpusched.protocol.codec import Decoder, encode
+from gpusched.protocol import keys, messages, sockets, tcp
+from gpusched.protocol.codec import Decoder
 from gpusched.protocol.jobs import Measured
+from gpusched.protocol.stream import Stream
 from gpusched_client.markers import Array
 from gpusched_ray.actor import Actor
+from gpusched_ray.courier import Courier, Delivery
 from gpusched_ray.freight import Parcel
 from gpusched_ray.line import Line
 from gpusched_ray.views import Parts
@@ -40,6 +40,8 @@ class Post:
         self.bridge, self.number, self._secret = bridge, number, keys.new_secret()
         self.key, self.node, self._token = keys.public_of(self._secret), "", b""
         self.threads, self.lines = ThreadPoolExecutor(_THREADS), dict[bytes, Line]()
+        stream = Stream(partial(tcp.answer, bridge.router, self.key.encode()))
+        self.courier, self.byte_seconds = Courier(stream, self._on_parcel), inf
         self.is_granted = self.is_lost = self._is_near = False
         self._daemon: sockets.Socket | None = None
         self._writing, self._writers = threading.Condition(), 0
@@ -49,6 +51,10 @@ class Post:
         self.actor = _Actor.options(max_concurrency=_THREADS + 1, **needs).remote()
         located = self.actor.locate.remote(bridge.address, messages.VERSION)
         self._when(located.future(), self._on_located)
+
+    @property
+    def is_idle(self) -> bool:
+        return all(line.is_idle for line in self.lines.values())
 
     def start(self, token: bytes, orders: dict[str, Any]) -> None:
         bridge, self._token = self.bridge, token
@@ -60,17 +66,10 @@ class Post:
             ended = self.actor.serve_far.remote(token, bridge.route_for(self._secret), orders)
         self._when(ended.future(), self.lose)
 
-    def send(self, parcel: Parcel, data: Sequence[memoryview] = ()) -> None:
-        try:
-            frames: list[Any] = [self.key.encode(), encode(parcel), *data]
-            self.bridge.router.send_multipart(frames, zmq.DONTWAIT, copy=False)
-        except zmq.ZMQError:
-            self.bridge.errands.add(partial(self.lose, "its connection broke."))
-
-    def on_parcel(self, parcel: Parcel, data: list[memoryview]) -> None:
+    def _on_parcel(self, parcel: Parcel) -> Delivery | None:
         if line := self.lines.get(parcel.token):
-            line.on_report(_from_context.decode(parcel.body), data)
-        elif parcel.token == self._token and self._daemon:
+            return line.on_report(_from_context.decode(parcel.body), parcel.inline > 0)
+        if parcel.token == self._token and self._daemon:
             message, forward = (
                 _from_worker.decode(parcel.body),
                 partial(self._daemon.send, parcel.body),
@@ -79,6 +78,7 @@ class Post:
                 self.lines[message.token].close_after_reports(forward)
             else:
                 forward()
+        return None
 
     def write(self, parts: Parts, data: Array) -> None:
         """Never once the daemon has been told of the loss, since the memory is then reused."""
@@ -140,6 +140,7 @@ class Post:
         return latency, bulk / _PROBE_BYTES
 
     def _on_timed(self, way: tuple[float, float]) -> None:
+        self.byte_seconds = way[1]
         self.bridge.tell_daemon(messages.Granted(self.number, self.node, self._is_near, *way))
 
     def _on_orders(self, daemon: sockets.Socket) -> None:
@@ -149,7 +150,7 @@ class Post:
             ):
                 with contextlib.suppress(Error, OSError):  # the daemon has given it up meanwhile
                     self.lines[message.token] = Line(self, message.token)
-            self.send(Parcel(self._token, body))
+            self.courier.send(Parcel(self._token, body))
 
 
 def _last_line(reason: object) -> str:

@@ -32,7 +32,8 @@ from gpusched.protocol import keys
 
 Way = Callable[[Iterable[Job]], Array]  # it runs them all, and gives the last one's output
 _SECONDS, _THREADS, _WINDOW, _WINDOW_BYTES, _HUGE = 0.15, 8, 256, 256 << 20, 1 << 30
-_SYSTEMS = ("private", "shared", "TCP", "on Ray", "CuPy", "Ray")
+_SYSTEMS = ("private", "shared", "TCP", "on Ray", "CuPy", "Ray", "Ray Client")
+_WAYS = ("call", "split", "submit", "map", "plan", "threads")
 _WITH_HUGE = ("private", "CuPy", "Ray")
 _DEVICE = "cuda:0" if has_cards() else "cpu"
 
@@ -65,8 +66,24 @@ def on_threads(call: Callable[[Job], Array]) -> Way:
     return run
 
 
+def _as_plan(client: gs.Client, kernel: gs.Kernel, job: Job) -> Callable[[], Array]:
+    """Each run sends the inputs again, as the other ways do."""
+    arrays = {name: each for name, each in job.arguments.items() if isinstance(each, np.ndarray)}
+    held, out = {name: client.put(each) for name, each in arrays.items()}, client.zeros(job.n, "f4")
+    with client.plan() as plan:
+        kernel.over(job.n)(**job.arguments | held, out=out, n=job.n)
+
+    def run() -> Array:
+        for name, array in arrays.items():
+            held[name].set(array)
+        plan.submit()
+        return out.get()
+
+    return run
+
+
 def ours(client: gs.Client) -> dict[str, Way]:
-    kernel = cache(client.kernel)
+    kernel, recorded = cache(client.kernel), list[Any]()
     splitter = cache(
         lambda source, n, names: kernel(source).over(n).split(**dict.fromkeys(names, gs.rows()))
     )
@@ -87,12 +104,18 @@ def ours(client: gs.Client) -> dict[str, Way]:
         launch, items = kernel(first.source).over(first.n), chain([first.arguments], rest)
         return deque(launch.map(items, out=gs.out(first.n), n=first.n, progress=False), 1)[0]["out"]
 
+    def planned(job: Job) -> Array:
+        if not recorded or recorded[0] is not job:
+            recorded[:] = job, _as_plan(client, kernel(job.source), job)
+        return recorded[1]()  # type: ignore[no-any-return]
+
     many = at_once(submit, lambda job: job.result()["out"])
     return {
         "call": in_turn(call),
         "split": in_turn(split),
         "submit": many,
         "map": mapped,
+        "plan": in_turn(planned),
         "threads": on_threads(call),
     }
 
@@ -127,13 +150,23 @@ def _request(job: Job) -> tuple[Any, ...]:
     return job.source, list(job.arguments.values()), job.n
 
 
+def _serve_ray_clients(stack: ExitStack) -> str:
+    """Ray's way in from a machine outside the cluster, and so the peer of TCP."""
+    options = "--mode=legacy", "--host=127.0.0.1", f"--address={os.environ['RAY_ADDRESS']}"
+    server = subprocess.Popen([sys.executable, "-m", "ray.util.client.server", *options])
+    stack.callback(server.kill)
+    return "ray://127.0.0.1:10001"
+
+
 def _ways(system: str, stack: ExitStack) -> dict[str, Way]:
     if system == "CuPy":
         return {"call": in_turn(lambda job: with_cupy(*_request(job)))}
-    if system == "Ray":
+    if system.startswith("Ray"):
         import ray
 
-        ray.init(os.environ["RAY_ADDRESS"], logging_level="ERROR")
+        address = _serve_ray_clients(stack) if system == "Ray Client" else os.environ["RAY_ADDRESS"]
+        stack.callback(ray.shutdown)
+        ray.init(address, logging_level="ERROR")
         actor = ray.remote(num_gpus=1)(import_module("benchmarks.survey").Actor).remote()
 
         def start(job: Job) -> Any:
@@ -153,8 +186,7 @@ def _ways(system: str, stack: ExitStack) -> dict[str, Way]:
         stack.callback((shared := service.System([_DEVICE], settings)).close)
         remote = f"tcp://{keys.public_of(keys.read_secret(keyring.secret_path))}@127.0.0.1:7411"
         client = gs.connect(remote, key=key) if system == "TCP" else shared.client
-    ways = ours(stack.enter_context(client))
-    return {name: ways[name] for name in ("call", "submit")}
+    return ours(stack.enter_context(client))
 
 
 def _seconds(way: Way, jobs: list[Job]) -> float:
@@ -171,17 +203,21 @@ def _seconds(way: Way, jobs: list[Job]) -> float:
     return min(times)
 
 
-def measure(system: str, titles: list[str]) -> None:
+def measure(system: str, titles: list[str], names: list[str]) -> None:
     with ExitStack() as stack:
         ways = _ways(system, stack)
         for title in titles:
             jobs = CASES[title]()
             for name, way in ways.items():
-                is_unlike = len(jobs) > 1 and name in ("map", "split")  # they take one launch
+                is_unlike = len(jobs) > 1 and name in (
+                    "map",
+                    "split",
+                    "plan",
+                )  # they take one launch
                 is_huge = jobs[0].n >= _HUGE and (
                     name not in ("call", "split") or system not in _WITH_HUGE
                 )
-                if not (is_unlike or is_huge):
+                if name in names and not (is_unlike or is_huge):
                     print(json.dumps([title, f"{system}: {name}", _seconds(way, jobs)]), flush=True)
 
 
@@ -189,12 +225,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--systems", nargs="+", choices=_SYSTEMS, default=_SYSTEMS)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--ways", nargs="+", choices=_WAYS, default=list(_WAYS))
     arguments, figures = parser.parse_args(), dict[tuple[str, str], float]()
     with Cluster(
         store_bytes=24 << 30 if has_cards() else 1 << 30, cpus=1, gpus=int(has_cards())
     ) as cluster:
         for system in arguments.systems:
-            code = f"import benchmarks.survey as s; s.measure({system!r}, {arguments.cases!r})"
+            code = (
+                f"import benchmarks.survey as s; s.measure{system, arguments.cases, arguments.ways}"
+            )
             words = [
                 *cluster.prefix(),
                 f"RAY_ADDRESS={cluster.address}",

@@ -2,7 +2,8 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from operator import itemgetter
 from queue import SimpleQueue
 from typing import Any
@@ -16,44 +17,54 @@ from gpusched_client.markers import Array
 THREADS = max(1, min(12, CORES - 4), min(CORES, 2))
 _LEAST_PIECE, _LARGEST_PIECE = 512 << 10, 4 << 20
 _FEW_THREADS, _WORTH_ALL_THREADS = 6, 16 << 20  # for less, more threads cost more than they gain
-_STAGGER_BYTES = 128 << 10  # that a thread copies while the next one gets the GIL
-_Piece = tuple[Array, Array, int, SimpleQueue[Any], object]
+# Helpers start one after another, as each gets the GIL. With this much more to copy for each of
+# them the caller ends last, so that nobody has to wake it.
+_STAGGER_BYTES = 128 << 10
+_Piece = tuple[Array, Array]  # a target and its source
 
 
 class _Helpers:
     """Each has a doorbell of its own, since threads that share one wake one after another."""
 
     def __init__(self) -> None:
-        self.pieces: deque[_Piece] = deque()
+        self._pieces: deque[tuple[int, _Piece, SimpleQueue[Any], object]] = deque()
         self._doorbells: list[SimpleQueue[None]] = []
 
-    def wake(self, count: int) -> None:
-        while len(self._doorbells) < count:
+    def copy(self, pieces: list[_Piece], threads: int, keep: object) -> Iterator[int]:
+        """Gives each piece's index once it is in place."""
+        while len(self._doorbells) < threads - 1:
             self._doorbells.append(doorbell := SimpleQueue[None]())
             threading.Thread(
                 target=self._serve, args=(doorbell,), name="gpusched-copy", daemon=True
             ).start()
-        for doorbell in self._doorbells[:count]:
+        done: SimpleQueue[Any] = SimpleQueue()
+        self._pieces += [(index, piece, done, keep) for index, piece in enumerate(pieces)]
+        for doorbell in self._doorbells[: threads - 1]:
             doorbell.put(None)
+        for _ in pieces:
+            while self._pieces and done.empty():  # the piece may be another caller's
+                self._copy_one()
+            if type(outcome := done.get()) is not int:
+                raise outcome
+            yield outcome
 
-    def copy_one(self) -> bool:
+    def _copy_one(self) -> None:
         try:
-            target, source, index, done, _ = self.pieces.popleft()
+            index, (target, source), done, _ = self._pieces.popleft()
         except IndexError:
-            return False
+            return
         try:
             target[...] = source
         except Exception as error:
             done.put(error)
         else:
             done.put(index)
-        return True
 
     def _serve(self, doorbell: SimpleQueue[None]) -> None:
         while True:
             doorbell.get()
-            while self.copy_one():
-                pass
+            while self._pieces:
+                self._copy_one()
 
 
 _helpers = _Helpers()
@@ -62,10 +73,13 @@ after_fork(after_in_child=_helpers.__init__)  # type: ignore[misc]
 
 def copy(target: Array, source: Array, keep: object) -> None:
     """`keep` lives until no thread copies."""
-    if target.nbytes < 2 * _LEAST_PIECE:
+    if (total := target.nbytes) < 2 * _LEAST_PIECE:
         target[...] = source
-    else:
-        copy_abreast([(target, source, lambda _: None)], keep)
+        return
+    threads = _threads_for(total)
+    size = min(total // threads - _STAGGER_BYTES * (threads - 1) // threads, _LARGEST_PIECE)
+    pieces = _cut(target, source, size + _STAGGER_BYTES * threads, size)
+    deque(_helpers.copy(pieces, threads, keep), 0)
 
 
 def copy_abreast(arrays: Sequence[Any], keep: object) -> None:
@@ -73,37 +87,32 @@ def copy_abreast(arrays: Sequence[Any], keep: object) -> None:
 
     They advance together, since a shard needs the same part of each.
     """
-    total = sum(target.nbytes for target, *_ in arrays)
-    most = THREADS if total > _WORTH_ALL_THREADS else min(THREADS, _FEW_THREADS)
-    threads = max(min(most, total // _LEAST_PIECE), 1)
-    _helpers.wake(threads - 1)  # which takes about as long as the cutting
-    # What is left over falls to the caller. So it ends last, and nobody has to wake it.
-    size = min(max(total // threads - _STAGGER_BYTES, _LEAST_PIECE // 2), _LARGEST_PIECE)
-    pieces = sorted((piece for each in arrays for piece in _cut(size, *each)), key=itemgetter(0))
-    done = SimpleQueue[Any]()
-    for index, (_, target, source, _, _) in enumerate(pieces):
-        _helpers.pieces.append((target, source, index, done, keep))
+    threads = _threads_for(total := sum(target.nbytes for target, *_ in arrays))
+    size, steps = min(max(total // threads, _LEAST_PIECE), _LARGEST_PIECE), []
+    for target, source, on_progress in arrays:
+        end = 0
+        for piece in _cut(target, source, size, size):
+            steps.append((end / target.nbytes, piece, on_progress, end := end + piece[0].nbytes))
+    steps.sort(key=itemgetter(0))
     finished, in_place = set(), 0
-    while in_place < len(pieces):
-        while done.empty() and _helpers.copy_one():  # the piece may be another caller's
-            pass
-        if isinstance(outcome := done.get(), Exception):
-            raise outcome
-        finished.add(outcome)
+    for index in _helpers.copy([piece for _, piece, _, _ in steps], threads, keep):
+        finished.add(index)
         while in_place in finished:
-            *_, on_progress, end = pieces[in_place]
+            *_, on_progress, end = steps[in_place]
             on_progress(end)
             in_place += 1
 
 
-def _cut(
-    size: int, target: Array, source: Array, on_progress: Callable[[int], None]
-) -> Iterator[tuple[float, Array, Array, Callable[[int], None], int]]:
+def _threads_for(total: int) -> int:
+    most = THREADS if total > _WORTH_ALL_THREADS else min(THREADS, _FEW_THREADS)
+    return max(min(most, total // _LEAST_PIECE), 1)
+
+
+def _cut(target: Array, source: Array, first_size: int, size: int) -> list[_Piece]:
     if source.flags.c_contiguous and target.flags.c_contiguous:
         target, source = target.reshape(-1), source.reshape(-1)
-        if source.dtype == target.dtype:
+        if source.dtype.isbuiltin != 1 and source.dtype == target.dtype:  # or field by field
             target, source = target.view(np.uint8), source.view(np.uint8)
     rows, row = len(target), target.nbytes // len(target)
-    for start in range(0, rows, step := -(-size // row)):
-        end = min(start + step, rows)
-        yield start / rows, target[start:end], source[start:end], on_progress, end * row
+    starts = [0, *range(-(-first_size // row), rows, -(-size // row)), rows]
+    return [(target[start:end], source[start:end]) for start, end in pairwise(starts)]

@@ -150,7 +150,6 @@ class DeviceArray(Resident):
         session.check_connected()
         staged.resident = ((0, self.number_in(session.pool), access),)
         session.submit(_TRANSFER, b"", [use], staged, is_call=access == READ)
-        session.outbox.flush()
         return staged
 
 

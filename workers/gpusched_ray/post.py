@@ -13,6 +13,7 @@ import ray
 from msgspec.structs import replace
 
 from gpusched.errors import Error
+from gpusched.lag import Lag
 from gpusched.protocol import keys, messages, sockets, tcp
 from gpusched.protocol.codec import Decoder
 from gpusched.protocol.jobs import Measured
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     from gpusched_ray.bridge import Bridge
 
 _THREADS = 6  # that move pieces at once
-_PROBE_BYTES, _DRIFT = 8 << 20, 1e-4
+_PROBE_BYTES = 8 << 20
 _Actor: Any = ray.remote(Actor)
 _from_worker = Decoder[messages.FromWorker](messages.FromWorker)
 _from_context = Decoder[messages.FromContext](messages.FromContext)
@@ -45,7 +46,7 @@ class Post:
         self.is_granted = self.is_lost = self._is_near = False
         self._daemon: sockets.Socket | None = None
         self._writing, self._writers = threading.Condition(), 0
-        self._lag, self._lag_seen = inf, 0.0  # of its machine's clock
+        self._lag = Lag()  # of its machine's clock
         is_card = bridge.kind == "cuda"
         needs = {"num_gpus": int(is_card), "num_cpus": int(not is_card)}
         self.actor = _Actor.options(max_concurrency=_THREADS + 1, **needs).remote()
@@ -95,9 +96,7 @@ class Post:
                 self._writing.notify()
 
     def on_our_clock(self, measured: Measured) -> Measured:
-        now = monotonic()
-        self._lag = lag = min(self._lag + _DRIFT * (now - self._lag_seen), now - measured.ended)
-        self._lag_seen = now
+        lag = self._lag.given(measured.ended)
         first, second, third = (each and each + lag for each in measured.began)
         return replace(measured, ended=measured.ended + lag, began=(first, second, third))
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from cuda.bindings import nvml
@@ -35,9 +36,14 @@ def _programs(card: int) -> list[Program]:
     return list(found.values())
 
 
+@cache
+def _open(uuid: str) -> Any:
+    nvml.init_v2()
+    return nvml.device_get_handle_by_uuid(uuid)
+
+
 def read(uuid: str) -> Sensors | None:
-    _read(nvml.init_v2)
-    if (card := _read(nvml.device_get_handle_by_uuid, uuid)) is None:
+    if (card := _read(_open, uuid)) is None:
         return None
     use = _read(nvml.device_get_utilization_rates, card)
     memory = _read(nvml.device_get_memory_info_v2, card)

@@ -8,6 +8,7 @@ import os
 import secrets
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -25,6 +26,11 @@ class NoNamespaces(Exception):
 def ip(words: str) -> bool:
     """Whether it worked."""
     return bool(shutil.which("ip")) and not subprocess.run(["ip", *words.split()]).returncode
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
 
 
 def descendants(pid: int) -> list[int]:

@@ -1,7 +1,6 @@
 """What a shared daemon costs: many clients, a busy neighbour, remote arrays and detached jobs."""
 
 import multiprocessing
-import socket
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +13,7 @@ import numpy as np
 import zmq
 
 import gpusched_client as gs
+from benchmarks.nodes import free_port
 from benchmarks.work import SOURCE, require
 from gpusched.config import has_cards
 from gpusched.protocol import keys
@@ -81,8 +81,7 @@ def neighbour(address: str, secret: str, is_bulk: bool, started: Any, done: Any)
 
 
 def main(folder: Path) -> None:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        where = f"127.0.0.1:{probe.getsockname()[1]}"
+    where = f"127.0.0.1:{free_port()}"
     keyring = keys.Keyring(folder)
     secrets = {user: keys.ensure_secret(folder / user) for user in ("near", "far")}
     for user, secret in secrets.items():

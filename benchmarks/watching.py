@@ -5,13 +5,13 @@ stopped in every other turn, and the median loss is divided by ten.
 """
 
 import signal
-import socket
 import subprocess
 import sys
 from collections.abc import Callable
 from statistics import median
 from time import perf_counter
 
+from benchmarks.nodes import free_port
 from benchmarks.systems.service import System
 from benchmarks.work import averages, frames
 from gpusched.config import has_cards
@@ -50,8 +50,7 @@ def works(system: System) -> dict[str, Callable[[], object]]:
 
 
 def main() -> None:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        metrics_address = f"127.0.0.1:{probe.getsockname()[1]}"
+    metrics_address = f"127.0.0.1:{free_port()}"
     system = System(["cuda:0" if has_cards() else "cpu"], f"{metrics_address=}")
     words = [sys.executable, "-m", "gpusched_cli", "dashboard", "--address", system.client.address]
     dashboard = subprocess.Popen(words, stdout=subprocess.PIPE, text=True)

@@ -15,6 +15,7 @@ from urllib.request import ProxyHandler, build_opener
 import numpy as np
 
 from benchmarks.nodes import descendants as descendants
+from benchmarks.nodes import free_port as free_port
 
 ROOT = Path(__file__).parent.parent
 INDEX = "size_t i = blockIdx.x * (size_t)blockDim.x + threadIdx.x;"
@@ -111,11 +112,6 @@ def command(*arguments, **keywords):
 
 def split_kernel(client, name):
     return client.kernel(ROOT / "tests/splitting/kernels.cu", name)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 class Service:

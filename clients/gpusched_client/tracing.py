@@ -14,7 +14,7 @@ from gpusched.protocol.reports import MAX_SPANS, STAGES, Span
 from gpusched_client.session import Session
 
 DEFAULT_PATH = "gpusched-trace.json"
-_POLL_SECONDS = 0.1
+_POLL_SECONDS, _PAST_ALL = 0.1, 1 << 48
 _SLACK_NANOSECONDS = 250  # Perfetto drops a slice that rounding lets overlap its neighbour
 
 
@@ -24,7 +24,7 @@ def spans_after(session: Session, number: int | None) -> messages.SpansAre:
 
 
 def _spans(session: Session, seconds: float | None) -> Iterator[Span]:
-    latest, deadline = spans_after(session, None).latest, monotonic() + (seconds or 0)
+    latest, deadline = spans_after(session, _PAST_ALL).latest, monotonic() + (seconds or 0)
     after = 0 if seconds is None else latest
     while True:
         if (answer := spans_after(session, after)).latest < after:  # the daemon has restarted

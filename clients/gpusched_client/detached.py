@@ -9,14 +9,12 @@ from gpusched.errors import rebuilt
 from gpusched.protocol import detached
 from gpusched.protocol.detached import Entry
 from gpusched_client import keeping, records
+from gpusched_client.fetchers import fetchers
 from gpusched_client.results import Result
 from gpusched_client.uses import RaggedUse, Use
 
 if TYPE_CHECKING:
     from gpusched_client.client import Client
-
-# The daemon limits a client's open requests, and those that wait must not hold up the rest.
-_asking, _waiting = threading.Semaphore(64), threading.Semaphore(64)
 
 
 class _Kept:
@@ -43,21 +41,14 @@ class _Kept:
     def _order(self, action: Literal["cancel", "delete", "rerun"]) -> int:
         return keeping.ask(self._client.session, detached.Order(self.id, action)).count
 
-    def _read(self, item: int, piece: int) -> detached.Reply:
-        session = self._client.session
-        with _asking:
-            reply = keeping.ask(session, detached.Read(self.id, item, piece, waits=False))
-        if reply.results or not _waiting.acquire(timeout=1):
-            return reply
-        try:
-            return keeping.ask(session, detached.Read(self.id, item, piece, waits=True))
-        finally:
-            _waiting.release()
-
-    def _outcomes(self) -> Iterator[Result | Exception]:
+    def _outcomes(self, may_wait: bool = True) -> Iterator[Result | Exception | None]:
+        """None says that the next has not ended yet."""
         item, parts = 0, list[bytes]()
         while item < self._entry.items:
-            for _, piece, problem in self._read(item, len(parts)).results:
+            read = detached.Read(self.id, item, len(parts), may_wait)
+            if not (results := keeping.ask(self._client.session, read).results):
+                yield None
+            for _, piece, problem in results:
                 if piece:
                     parts.append(piece.data)
                     if not piece.is_last:
@@ -85,7 +76,8 @@ class Sweep(_Kept):
         for outcome in self._outcomes():
             if isinstance(outcome, Exception) and not return_errors:
                 raise outcome
-            yield outcome
+            if outcome is not None:
+                yield outcome
 
     def wait(self) -> Entry:
         while (entry := keeping.look(self._client.session, self.id, waits=True)).unfinished:
@@ -148,11 +140,12 @@ class DetachedJob(_Kept, Future[Result]):
 
     def _watch(self) -> None:
         if self._once.acquire(blocking=False):
-            threading.Thread(target=self._fetch, name="gpusched-fetch", daemon=True).start()
+            fetchers.add(self._fetch)
 
-    def _fetch(self) -> None:
+    def _fetch(self, may_wait: bool) -> bool:
         try:
-            outcome = next(self._outcomes())
+            if (outcome := next(self._outcomes(may_wait))) is None:
+                return False
         except Exception as error:
             outcome = error
         if isinstance(outcome, CancelledError):
@@ -160,6 +153,7 @@ class DetachedJob(_Kept, Future[Result]):
         if self.set_running_or_notify_cancel():
             is_error = isinstance(outcome, Exception)
             (self.set_exception if is_error else self.set_result)(outcome)  # type: ignore[arg-type]
+        return True
 
 
 def handle_of(client: "Client", entry: Entry) -> DetachedJob | Sweep:

@@ -176,6 +176,7 @@ class _Outcome(Struct):
     devices: list[int]
     shards: list[tuple[int, int, int, float, float, float]]
     stdout: str
+    rows: bytes = b""  # of ARRAY, for the rates of its copies
 
 
 class StoredResult(Result):
@@ -231,9 +232,8 @@ def write_result(result: Result) -> bytes:
         (s.device, s.blocks.start, s.blocks.stop, s.upload, s.kernel, s.download)
         for s in result.shards
     ]
-    return write(
-        _Outcome(result._names(), arrays, result.timings, result.devices, shards, result.stdout)
-    )
+    how = result.timings, result.devices, shards, result.stdout, result._rows
+    return write(_Outcome(result._names(), arrays, *how))
 
 
 def read_result(data: bytes) -> Result:
@@ -242,7 +242,7 @@ def read_result(data: bytes) -> Result:
         key: [each.array().copy() for each in held] if type(held) is list else held.array().copy()  # type: ignore[union-attr]
         for key, held in stored.arrays.items()
     }
-    return StoredResult(arrays, None, cast(Any, None), 0.0, b"", replace(stored, arrays={}))
+    return StoredResult(arrays, None, cast(Any, None), 0.0, stored.rows, replace(stored, arrays={}))
 
 
 read_arguments = msgspec.msgpack.Decoder(Arguments).decode

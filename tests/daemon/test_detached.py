@@ -7,6 +7,7 @@ import shutil
 import sqlite3
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
 
 import ml_dtypes
@@ -208,7 +209,9 @@ def test_waiters_outlast_a_timeout_a_crowd_and_a_killed_keeper(service, client):
     client.drain(0)
     jobs = [launch.submit(k, -1, gs.out(1)) for k in range(300)]
     assert not concurrent.futures.wait(jobs, 0.5).done
+    assert sum(thread.name == "gpusched-fetch" for thread in threading.enumerate()) <= 32
     assert early.result(0)["y"] == 9
+    assert "GB/s" in repr(early.result())
     with pytest.raises(TimeoutError):
         asyncio.run(asyncio.wait_for(jobs[0], 0.1))
     for child in children(service.process.pid):

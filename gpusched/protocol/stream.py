@@ -19,6 +19,9 @@ from gpusched.protocol.spinning import CORES
 STRANDS, _MOST_STRANDS = max(2, min(6, CORES // 2)), 16
 PULSE_SECONDS = 0.5
 _CHUNK_BYTES, _WINDOW_BYTES, _ACKNOWLEDGED_BYTES, _LEAST_BYTES = 256 << 10, 16 << 20, 2 << 20, 512
+# A link counts as fast once it has moved this much in that time, and until it loses a packet. A
+# slow one would share its rate among the strands until none kept its heartbeat.
+_SAMPLE_BYTES, _SAMPLE_SECONDS = 4 << 20, 0.025
 _HEADER = struct.Struct("<BBQQQQ")
 Payload = bytes | memoryview
 Sender = Callable[[int, bytes, Payload], object]  # on which strand, a header, and what follows it
@@ -65,7 +68,8 @@ class _Strand:
     def __init__(self, index: int, send: Sender) -> None:
         self._index, self._send = index, send
         self._unacknowledged: deque[tuple[int, Packet]] = deque()  # with its order
-        self.acknowledged = self._received = self.owed = 0
+        self.acknowledged = self._received = self._replayed = 0
+        self.owed = self.moved = 0  # bytes
         self._asked_again, self.last_heard = 0.0, monotonic()
 
     def post(self, order: int, packet: Packet) -> int:
@@ -81,11 +85,8 @@ class _Strand:
         """Whether it is the next one."""
         self.last_heard = monotonic()
         while self.acknowledged < header.received and self._unacknowledged:
-            self._unacknowledged.popleft()
+            self.moved += self._unacknowledged.popleft()[1].weight
             self.acknowledged += 1
-        if header.kind == Kind.REWIND:
-            for number, again in enumerate(self._unacknowledged, self.acknowledged):
-                self._transmit(number, *again)
         if header.number > self._received and self.last_heard > self._asked_again + PULSE_SECONDS:
             self._asked_again = self.last_heard
             self.signal(Kind.REWIND)
@@ -93,12 +94,22 @@ class _Strand:
             return False
         self._received += 1
         self.owed += packet.weight
+        self.moved += packet.weight
         return True
+
+    def replay(self) -> None:
+        self._replayed = self.acknowledged + len(self._unacknowledged)
+        for number, again in enumerate(self._unacknowledged, self.acknowledged):
+            self._transmit(number, *again)
+
+    @property
+    def is_replaying(self) -> bool:
+        return self.acknowledged < self._replayed
 
     def _transmit(self, number: int, order: int, packet: Packet) -> None:
         self.owed = 0
-        header = _HEADER.pack(packet.kind, self._index, number, self._received, order, packet.place)
-        self._send(self._index, header, packet.payload)
+        header = Header(packet.kind, self._index, number, self._received, order, packet.place)
+        self._send(self._index, header.packed(), packet.payload)
 
 
 class Stream:
@@ -110,7 +121,7 @@ class Stream:
         self._under_way: deque[tuple[_Strand, int, int]] = deque()  # with a number and a weight
         self._early: dict[int, Packet] = {}  # by their order
         self._sent = self._delivered = self._under_way_bytes = self._early_bytes = 0
-        self.moved = 0  # bytes, either way
+        self.is_fast, self._sample = False, (0, monotonic())
 
     @property
     def last_heard(self) -> float:
@@ -139,7 +150,10 @@ class Stream:
         while len(self.strands) <= header.strand:
             self.strands.append(_Strand(len(self.strands), self._send))
             self.strands[-1].signal(Kind.PULSE)
-        is_new = self.strands[header.strand].accept(header, packet)
+        is_new = (strand := self.strands[header.strand]).accept(header, packet)
+        if header.kind == Kind.REWIND:
+            self._on_loss(strand)
+        self._sample_rate()
         self._pump()
         if not is_new:
             return
@@ -155,19 +169,29 @@ class Stream:
         while due := self._early.pop(self._delivered, None):
             self._delivered += 1
             self._early_bytes -= due.weight
-            self.moved += due.weight
             yield due
+
+    def _on_loss(self, strand: _Strand) -> None:
+        """One strand replays at a time. The others are asked again."""
+        self.is_fast = False
+        if not any(other.is_replaying for other in self.strands if other is not strand):
+            strand.replay()
+
+    def _sample_rate(self) -> None:
+        moved = sum([strand.moved for strand in self.strands])
+        if moved >= self._sample[0] + _SAMPLE_BYTES:
+            self.is_fast |= monotonic() < self._sample[1] + _SAMPLE_SECONDS
+            self._sample = moved, monotonic()
 
     def _pump(self) -> None:
         """The window starts at the oldest packet under way, which bounds what comes early."""
         under_way = self._under_way
         while under_way and under_way[0][1] < under_way[0][0].acknowledged:
-            self._under_way_bytes -= (weight := under_way.popleft()[2])
-            self.moved += weight
+            self._under_way_bytes -= under_way.popleft()[2]
         while self._waiting and self._under_way_bytes < _WINDOW_BYTES:
             packet = self._waiting.popleft()
-            is_large = (weight := packet.weight) >= _CHUNK_BYTES // 4
-            strand = self.strands[self._sent % len(self.strands) * is_large]
+            is_spread = (weight := packet.weight) >= _CHUNK_BYTES // 4 and self.is_fast
+            strand = self.strands[self._sent % len(self.strands) if is_spread else 0]
             under_way.append((strand, strand.post(self._sent, packet), weight))
             self._sent += 1
             self._under_way_bytes += weight

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from socket import gethostbyname
-from time import monotonic
 from urllib.parse import urlsplit
 
 import zmq
@@ -13,9 +12,6 @@ from gpusched.protocol.sockets import Socket, is_readable, open_socket
 from gpusched.protocol.stream import STRANDS, Header, Kind, Packet, Payload, Stream
 
 _MORE_NOW, _NOW = int(zmq.SNDMORE | zmq.DONTWAIT), int(zmq.DONTWAIT)
-# Only a link that has moved this much in that time gets more strands. A slow one would share its
-# rate among them, until none kept its heartbeat.
-_SAMPLE_BYTES, _SAMPLE_SECONDS = 4 << 20, 0.025
 
 
 def open_beside(kind: int) -> Socket:
@@ -64,7 +60,6 @@ class Caller:
         self._keys, self._name = (secret, server), name
         self.stream = Stream(lambda strand, *frames: _send(self.dealers[strand], *frames))
         self.dealers = [self._open_dealer(0)]
-        self._sample, self._is_fast = (0, monotonic()), False
 
     def dial(self, endpoint: str, watch: Callable[[Socket], object]) -> None:
         """`watch` gets each socket that `packets` must be read for."""
@@ -100,10 +95,10 @@ class Caller:
 
     def _widen(self) -> None:
         """One at a time, or the listener would give them all to the same thread."""
-        if (moved := self.stream.moved) >= self._sample[0] + _SAMPLE_BYTES:
-            self._is_fast |= monotonic() < self._sample[1] + _SAMPLE_SECONDS
-            self._sample = moved, monotonic()
-        if self._is_fast and (strand := len(self.dealers)) == len(self.stream.strands) < STRANDS:
+        if (
+            self.stream.is_fast
+            and (strand := len(self.dealers)) == len(self.stream.strands) < STRANDS
+        ):
             self.dealers.append(dealer := self._open_dealer(strand))
             dealer.ipv6 = self.dealers[0].ipv6
             self._connect(dealer)

@@ -18,6 +18,7 @@ class End:
         self.stream = Stream(lambda strand, *frames: self.wires[strand].append(frames))
         for strand in range(STRANDS):
             self.take(Header(Kind.PULSE, strand).packed(), b"")
+        self.stream.is_fast = True
 
     def take(self, header, payload):
         packets = self.stream.accept(Header.read(header), payload)
@@ -64,6 +65,19 @@ def test_a_stalled_strand_stops_the_others_within_the_window():
                     other.take(*wire.popleft())
     assert MIB < crossed <= 16 * MIB
     assert not receiver.got
+
+
+def test_after_a_loss_one_strand_at_a_time_has_the_link():
+    sender = End()
+    sender.stream.post_chunks(memoryview(bytes(8 * MIB)), 0)
+    for strand, wire in enumerate(sender.wires):
+        wire.clear()
+        sender.take(Header(Kind.REWIND, strand).packed(), b"")
+    sender.stream.post_chunks(memoryview(bytes(MIB)), 0)
+    assert [len(wire) for wire in sender.wires] == [8 + 4, 0, 0, 0]
+    sender.take(Header(Kind.PULSE, 0, received=8).packed(), b"")
+    sender.take(Header(Kind.REWIND, 2).packed(), b"")
+    assert [len(wire) for wire in sender.wires] == [8 + 4, 0, 8, 0]
 
 
 def test_a_peer_that_ignores_the_window_is_refused():

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from operator import itemgetter
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,48 +23,56 @@ _STAGGER_BYTES = 128 << 10
 _Piece = tuple[Array, Array]  # a target and its source
 
 
-class _Helpers:
-    """Each has a doorbell of its own, since threads that share one wake one after another."""
+class _Copy(NamedTuple):
+    pieces: deque[tuple[int, _Piece]]
+    done: SimpleQueue[Any]  # each piece's index, or an exception
+    keep: object
 
-    def __init__(self) -> None:
-        self._pieces: deque[tuple[int, _Piece, SimpleQueue[Any], object]] = deque()
-        self._doorbells: list[SimpleQueue[None]] = []
-
-    def copy(self, pieces: list[_Piece], threads: int, keep: object) -> Iterator[int]:
-        """Gives each piece's index once it is in place."""
-        while len(self._doorbells) < threads - 1:
-            self._doorbells.append(doorbell := SimpleQueue[None]())
-            threading.Thread(
-                target=self._serve, args=(doorbell,), name="gpusched-copy", daemon=True
-            ).start()
-        done: SimpleQueue[Any] = SimpleQueue()
-        self._pieces += [(index, piece, done, keep) for index, piece in enumerate(pieces)]
-        for doorbell in self._doorbells[: threads - 1]:
-            doorbell.put(None)
-        for _ in pieces:
-            while self._pieces and done.empty():  # the piece may be another caller's
-                self._copy_one()
-            if type(outcome := done.get()) is not int:
-                raise outcome
-            yield outcome
-
-    def _copy_one(self) -> None:
+    def advance(self) -> None:
         try:
-            index, (target, source), done, _ = self._pieces.popleft()
+            index, (target, source) = self.pieces.popleft()
         except IndexError:
             return
         try:
             target[...] = source
         except Exception as error:
-            done.put(error)
+            self.done.put(error)
         else:
-            done.put(index)
+            self.done.put(index)
 
-    def _serve(self, doorbell: SimpleQueue[None]) -> None:
+
+class _Helpers:
+    """Each has a doorbell of its own, since threads that share one wake one after another."""
+
+    def __init__(self) -> None:
+        self._doorbells: list[SimpleQueue[_Copy]] = []
+
+    def copy(self, pieces: list[_Piece], threads: int, keep: object) -> Iterator[int]:
+        """Gives each piece's index once it is in place."""
+        while len(self._doorbells) < threads - 1:
+            self._doorbells.append(doorbell := SimpleQueue[_Copy]())
+            threading.Thread(
+                target=self._serve, args=(doorbell,), name="gpusched-copy", daemon=True
+            ).start()
+        left, done, _ = work = _Copy(deque(enumerate(pieces)), SimpleQueue(), keep)
+        try:
+            for doorbell in self._doorbells[: threads - 1]:
+                doorbell.put(work)
+            for _ in pieces:
+                while left and done.empty():
+                    work.advance()
+                if type(outcome := done.get()) is not int:
+                    raise outcome
+                yield outcome
+        finally:
+            left.clear()
+
+    def _serve(self, doorbell: SimpleQueue[_Copy]) -> None:
         while True:
-            doorbell.get()
-            while self._pieces:
-                self._copy_one()
+            work = doorbell.get()
+            while work.pieces:
+                work.advance()
+            del work  # with what it keeps
 
 
 _helpers = _Helpers()
@@ -77,8 +85,9 @@ def copy(target: Array, source: Array, keep: object) -> None:
         target[...] = source
         return
     threads = _threads_for(total)
-    size = min(total // threads - _STAGGER_BYTES * (threads - 1) // threads, _LARGEST_PIECE)
-    pieces = _cut(target, source, size + _STAGGER_BYTES * threads, size)
+    extra = _STAGGER_BYTES * (threads - 1)
+    size = min((total - extra) // threads + 1, _LARGEST_PIECE)
+    pieces = _cut(target, source, size + extra, size)
     deque(_helpers.copy(pieces, threads, keep), 0)
 
 
@@ -92,7 +101,8 @@ def copy_abreast(arrays: Sequence[Any], keep: object) -> None:
     for target, source, on_progress in arrays:
         end = 0
         for piece in _cut(target, source, size, size):
-            steps.append((end / target.nbytes, piece, on_progress, end := end + piece[0].nbytes))
+            start, end = end, end + piece[0].nbytes
+            steps.append((start / target.nbytes, piece, on_progress, end))
     steps.sort(key=itemgetter(0))
     finished, in_place = set(), 0
     for index in _helpers.copy([piece for _, piece, _, _ in steps], threads, keep):

@@ -48,7 +48,7 @@ class Client(Inquiries):
 
     def close(self, cancel: bool = False) -> None:
         """Wait for the unfinished jobs, or cancel them, and disconnect. Results stay valid."""
-        self.session.close(once=lambda: cancel or self.session.is_idle())
+        self.session.close(cancel)
 
     def devices(self) -> list[DeviceStatus]:
         return self.session.ask(messages.ListDevices, messages.Devices).devices

@@ -36,7 +36,7 @@ class Connection:
         self.link, self._on_end = link, on_end
         self.welcome = welcome = link.welcome
         self.ended: str | None = None  # why
-        self.is_leaving = self._is_forked = self._has_gone = False
+        self.is_leaving = self.is_forked = self._has_gone = False
         self._gives_up_at: float | None = None
         self.numbers = count(1)  # for requests, jobs and arrays
         self._definitions: dict[int, Definition] = {}  # what a new daemon would have to be told
@@ -83,7 +83,7 @@ class Connection:
         self.check_open()
 
     def wait(self, is_done: Callable[[], object], timeout: float | None = None) -> None:
-        if self._is_forked:
+        if self.is_forked:
             self.check_open()
         self.outbox.flush()
         self.inbox.wait(is_done, timeout)
@@ -115,19 +115,10 @@ class Connection:
 
     def leave(self) -> None:
         """Start closing, without waiting. Whichever thread leads then sees the connection end."""
-        if not self._is_forked:
+        if not self.is_forked:
             self.is_leaving = True
             self.link.hang_up()
             self.inbox.attend_soon()
-
-    def close(self, once: Callable[[], object]) -> None:
-        if self._is_forked:
-            return
-        try:
-            self.wait(once)
-        finally:
-            self.leave()
-            self.wait(lambda: False)
 
     def _open_sockets(self, first: messages.FromClient) -> tuple[sockets.Socket, sockets.Socket]:
         """The daemon can answer on the receiver only once it has heard from it."""
@@ -214,7 +205,7 @@ class Connection:
 
     def _after_fork(self, is_child: bool) -> None:
         if is_child:
-            self._is_forked = True
+            self.is_forked = True
             self.ended = "This client belongs to the parent process. Connect again after a fork."
             self.link.disown()  # or the daemon would not notice the parent's end
         else:

@@ -79,7 +79,8 @@ class DeviceArray(Resident):
         """Its contents after the jobs submitted so far: all, one row, or a slice of rows."""
         self._refuse_in_plan()
         offset, shape, size = self._part(rows)
-        staged = self._transfer(Use("rows", offset, WRITE, None, shape, self._dtype, size), READ)
+        use = Use("rows", offset, WRITE, None, shape, self._dtype, size)
+        staged = self._transfer(use, READ, is_call=True)
         return self._session.await_result(staged)["rows"]  # type: ignore[no-any-return]
 
     def set(self, values: ArrayLike, rows: Rows = None) -> None:
@@ -145,11 +146,11 @@ class DeviceArray(Resident):
             return chosen * row, self._shape[1:], row
         return chosen.start * row, (len(chosen), *self._shape[1:]), len(chosen) * row
 
-    def _transfer(self, use: Use, access: int) -> Staged:
+    def _transfer(self, use: Use, access: int, is_call: bool = False) -> Staged:
         session, staged = self._session, Staged([self._client])
         session.check_connected()
         staged.resident = ((0, self.number_in(session.pool), access),)
-        session.submit(_TRANSFER, b"", [use], staged, is_call=access == READ)
+        session.submit(_TRANSFER, b"", [use], staged, is_call)
         return staged
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError
 from contextvars import ContextVar
 from itertools import islice
+from threading import get_ident
 from time import monotonic
 from typing import Any
 
@@ -25,6 +26,8 @@ from gpusched_client.shared import Stretch
 from gpusched_client.staged import Staged
 from gpusched_client.staging import Stager
 
+_REPORT_SECONDS = 1.0  # a daemon that takes longer has probably gone
+
 
 class Session(Connection):
     def __init__(self, link: Link, on_end: Callable[[], None]) -> None:
@@ -32,6 +35,7 @@ class Session(Connection):
         self._signed: set[int] = set()  # those of them whose callers have gone on with a receipt
         self._bytes = self._futures = 0
         self._resolved: deque[Staged] = deque()  # whose futures have yet to hear of it
+        self._announcers: set[int] = set()  # threads
         super().__init__(link, on_end)
         self._max_jobs, self._max_bytes = self.welcome.max_jobs, self.welcome.max_bytes
         self.recording = ContextVar[Any]("plan")  # the plan that takes this thread's calls
@@ -109,14 +113,31 @@ class Session(Connection):
             self._await_credit()
 
     def ask(self, request: Callable[[int], messages.FromClient], expected: type[Answer]) -> Answer:
-        """The answer must know of every job that a caller has seen end."""
-        if signed := self._signed.copy():
-            self.wait(lambda: signed.isdisjoint(self._signed))
+        self._await_scheduler()
         return super().ask(request, expected)
 
-    def resubmit(self) -> None:
+    def close(self, cancel: bool) -> None:
+        if self.is_forked:
+            return
+        try:
+            self.wait(lambda: cancel or len(self._unfinished) == len(self._signed))
+            self._await_scheduler()
+        finally:
+            self.leave()
+            self.wait(lambda: False)
+
+    def _await_scheduler(self) -> None:
+        """Until its reports and statistics have every job that a caller has seen end."""
+        if signed := self._signed.copy():
+            self.wait(lambda: signed.isdisjoint(self._signed), _REPORT_SECONDS)
+
+    def _settle_signed(self) -> None:
+        """For when the daemon has gone."""
         for finished in filter(None, map(Staged.read_receipt, list(self._unfinished.values()))):
             self.on_job_news(finished)
+
+    def resubmit(self) -> None:
+        self._settle_signed()
         for number, error in refusals(self._unfinished).items():
             self._settle([number], error)
         for staged in self._unfinished.values():
@@ -133,6 +154,7 @@ class Session(Connection):
         self.wait(job.has_ended, timeout)
         if job.has_ended():
             self.announce()
+            self._resolve_now(job)
             job.await_resolution()
 
     def await_result(self, staged: Staged, info: KernelInfo | None = None) -> Result:
@@ -218,6 +240,7 @@ class Session(Connection):
             if job := self._unfinished[news.job].job:
                 job.repeats = news.repeats
         else:
+            self._settle_signed()
             for number in list(self._unfinished):
                 self._settle(
                     [number], CancelledError() if self.is_leaving else Unavailable(self.ended)
@@ -237,23 +260,37 @@ class Session(Connection):
                         self._resolved.append(staged)
 
     def announce(self) -> None:
-        """Resolve futures. Their callbacks run here, and may wait for other jobs."""
-        if not self._resolved:
+        """Resolve futures. Their callbacks run here, and may wait, which starts no further ones."""
+        if not self._resolved or (me := get_ident()) in self._announcers:
             return
         with HeldInterrupts(), contextlib.suppress(IndexError):
-            while True:
-                staged = self._resolved.popleft()
-                job, staged.job = staged.job, None
-                if staged.cause:
-                    job.cause = staged.cause
+            try:
+                self._announcers.add(me)
+                while True:
+                    self._resolve(self._resolved.popleft())
+            finally:
+                self._announcers.discard(me)
+
+    def _resolve_now(self, job: Job) -> None:
+        """Out of its turn, for a callback that waits for it."""
+        if get_ident() in self._announcers and not job.done():
+            for staged in [each for each in self._resolved.copy() if each.job is job]:
                 try:
-                    result = self.result_of(staged, job.info, write_back=False)
-                except MemoryError as error:
-                    result = error
-                job.fail(result) if isinstance(result, Exception) else job.set_result(result)
+                    self._resolved.remove(staged)
+                except (ValueError, IndexError):  # another thread is taking them
+                    return self._resolve_now(job)
+                self._resolve(staged)
+        return None
+
+    def _resolve(self, staged: Staged) -> None:
+        job, staged.job = staged.job, None
+        if staged.cause:
+            job.cause = staged.cause
+        try:
+            result = self.result_of(staged, job.info, write_back=False)
+        except MemoryError as error:
+            result = error
+        job.fail(result) if isinstance(result, Exception) else job.set_result(result)
 
     def has_futures(self) -> bool:
         return bool(self._futures or self._resolved)
-
-    def is_idle(self) -> bool:
-        return not self._unfinished

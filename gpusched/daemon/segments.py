@@ -73,8 +73,9 @@ class Segments:
         """Whether that byte of the user's memory is other than 0."""
         number, offset = divmod(place, 1 << OFFSET_BITS)
         found = self._segments.get(number)
-        files = found.descriptors if found and found.user == user else []
-        return any(any(os.pread(file, 1, offset)) for file in files)
+        if not (found and found.user == user and found.descriptors):
+            return False
+        return os.pread(found.descriptors[0], 1, offset) not in (b"", b"\0")
 
     def remove(self, number: int) -> None:
         if not (found := self._segments.pop(number, None)):

@@ -33,7 +33,7 @@ from gpusched.scheduler.state import State, Store
 
 _TICK_SECONDS, _HOUSEKEEPING_SECONDS = 0.005, 1.0
 _NOTED_TOGETHER = 16  # runs, so that most round trips do not pay for it
-_LOSSES = (events.ContextLost, events.WorkerLost)
+_LOSSES = (events.ContextLost, events.WorkerLost, events.ClientLeft)
 
 
 class Daemon:

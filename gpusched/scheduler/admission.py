@@ -9,7 +9,17 @@ from gpusched.scheduler import endings, order, storage
 from gpusched.scheduler.costs import Speeds
 from gpusched.scheduler.events import ToClient
 from gpusched.scheduler.placement import may_ever_run
-from gpusched.scheduler.state import QUEUED, Array, Client, Kernel, Slices, State, Stretches, Task
+from gpusched.scheduler.state import (
+    QUEUED,
+    Array,
+    Client,
+    Kernel,
+    Slices,
+    State,
+    Stretches,
+    Task,
+    User,
+)
 
 MAX_KERNELS, MAX_ARRAYS = 20_000, 1_000_000  # of one client, with its plans
 
@@ -129,11 +139,18 @@ def _refusal(state: State, client: Client, submit: messages.Submit) -> Error | N
                 return ProtocolError("A job's resident array has been freed.")
     if len(client.tasks) + len(ids) > state.max_jobs:
         return Denied(f"A client may have {state.max_jobs:,} unfinished jobs (max_queued_jobs).")
-    if (user := client.user).jobs + len(ids) > user.quota.queued_jobs:
+    excess = (user := client.user).jobs + len(ids) - user.quota.queued_jobs
+    if excess > 0 and excess > _running_calls(state, user):
         return Denied(
             f"{user.name} may have {user.quota.queued_jobs:,} unfinished jobs (queued_jobs)."
         )
     return None
+
+
+def _running_calls(state: State, user: User) -> int:
+    """Their callers may have seen them end, by their receipts."""
+    own = (context for context in state.contexts.values() if context.user is user)
+    return sum(run.tasks[0].job.receipt != 0 for each in own for run in each.runs.values())
 
 
 def why_unplaceable(state: State, task: Task) -> Error | None:

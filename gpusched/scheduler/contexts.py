@@ -48,7 +48,8 @@ def close(state: State, context: Context) -> None:
 
 def close_if_abandoned(state: State, context: Context) -> None:
     """Nobody waits for what it runs, and only a kill stops a kernel."""
-    if context.runs and not any(run.client.present for run in context.runs.values()):
+    runs = [run for run in context.runs.values() if not run.is_signed]
+    if runs and not any(run.client.present for run in runs):
         close(state, context)
 
 

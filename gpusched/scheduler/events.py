@@ -70,7 +70,7 @@ class RunEnded(Struct):
 
 
 class RunSigned(Struct):
-    """Its receipt has been written. This comes before the loss of its context."""
+    """Its receipt has been written. This comes before the loss of its context or its client."""
 
     context: int
     run: int

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import gpusched as gs
-from support import A_WHILE, INDEX, SAXPY, floats, program, saxpy_over, spinner
+from support import A_WHILE, INDEX, SAXPY, eventually, floats, program, saxpy_over, spinner
 
 
 def test_a_call_writes_into_the_array_passed(client):
@@ -236,3 +236,17 @@ with gs.connect(sys.argv[1]) as client, ThreadPoolExecutor(3) as threads:
     core = str(min(os.sched_getaffinity(0)))
     with program(code, client.address, prefix=["timeout", "60", "taskset", "-c", core]) as user:
         assert user.stdout.read() == "0 1 2 3 4 5 6 7 8\n"
+
+
+def test_many_callbacks_may_each_call_and_wait(client):
+    saxpy, seen = saxpy_over(client, 1), []
+
+    def go_on(job):
+        called = saxpy(1, floats(1), job.result()["y"], 1)["y"]
+        seen.append(saxpy.submit(1, floats(1), called, 1).result()["y"][0])
+
+    spinner(client).submit(A_WHILE, [0])
+    for a in range(400):
+        saxpy.submit(1, floats(0), floats(a), 1).add_done_callback(go_on)
+    eventually(lambda: len(seen) == 400)
+    assert sorted(seen) == list(range(2, 402))

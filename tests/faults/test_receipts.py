@@ -4,14 +4,14 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import gpusched as gs
-from support import A_WHILE, Service, eventually, is_running, saxpy_over, spinner
+from support import A_WHILE, Service, children, eventually, is_running, saxpy_over, spinner
 
 LARGE = 100_000  # such a result stays in the memory that the job wrote
 
@@ -87,3 +87,21 @@ def test_a_failure_or_a_long_text_comes_through_the_scheduler(client):
     talk = client.kernel('__global__ void k(int n) { while (n--) printf("line\\n"); }')[1, 1]
     with looking_out(client):
         assert [talk(n).stdout for n in (1, 100)] == ["line\n", "line\n" * 100]
+
+
+def test_a_client_that_leaves_on_it_spares_the_context(service, client):
+    worker = client.devices()[0].pid
+    spinner(client)(1, [0])
+    contexts, leaver = children(worker), gs.connect(service.address)
+    with called_past_a_frozen_daemon(service, leaver, spinner(leaver)):
+        leaver.session.leave()
+    assert spinner(client)(1, [0])["count"][0] == 1
+    assert children(worker) == contexts
+
+
+def test_calls_in_turn_from_two_clients_keep_within_a_quota_of_one(device):
+    with Service(devices=[device], **{"quota.queued_jobs": 1}) as service, ExitStack() as stack:
+        clients = [stack.enter_context(gs.connect(service.address)) for _ in range(2)]
+        launches = [spinner(client) for client in clients]
+        with looking_out(clients[0]), looking_out(clients[1]):
+            assert all(launch(1, [0])["count"][0] == 1 for launch in launches * 300)

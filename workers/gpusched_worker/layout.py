@@ -8,11 +8,10 @@ from gpusched.protocol.jobs import ALIGNMENT, ARRAY, MAX_GUARD_BYTES, aligned
 class Span:
     """Arrays that are neighbours on the host and on the device."""
 
-    __slots__ = ("address", "first_size", "room", "size", "source", "target")
+    __slots__ = ("address", "is_joined", "room", "size", "source", "target")
 
     def __init__(self, source: int, target: int, size: int) -> None:
-        self.source, self.target = source, target
-        self.size = self.first_size = size
+        self.source, self.target, self.size, self.is_joined = source, target, size, False
         self.address, self.room = 0, size  # with its last array's guard and alignment
 
 
@@ -33,11 +32,13 @@ class Layout:
                 kind = (source > 0) + 2 * (target > 0)
                 span = latest[kind]
                 offset = span.room
-                if not (
+                if (
                     has_room
                     and (not source or source == span.source + offset)
                     and (not target or target == span.target + offset)
                 ):
+                    span.is_joined = True
+                else:
                     span, offset = Span(source, target, size), 0
                     self.spans.append(span)
                     latest[kind] = span if has_room and joins else _NONE

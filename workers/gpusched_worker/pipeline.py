@@ -69,16 +69,18 @@ class Pipeline:
             yield
         lane = self._idle_lanes.pop() if self._idle_lanes else next(self._new_lanes)
         work, ran = self._work_for(run, lane), messages.Ran(run.run, None)
-        started = monotonic()
+        started, receipt = monotonic(), 0
         try:
             if run.problem:
                 raise rebuilt(run.problem.kind, run.problem.message)
-            measured = yield from work.perform()
-            if isinstance(run, messages.Run) and run.signs_as is not None and not work.overruns:
-                finished = messages.Finished([(job := run.jobs[0]).id], run.signs_as, measured)
-                address = shared.mappings.address(job.receipt, receipts.SIZE)
-                ran.is_signed = receipts.write(address, finished)
-            ran.measured, ran.overruns = measured, work.overruns
+            if isinstance(run, messages.Run) and run.signs_as is not None:
+                receipt = shared.mappings.address((job := run.jobs[0]).receipt, receipts.SIZE)
+                device = run.signs_as
+            ran.measured = measured = yield from work.perform()
+            ran.overruns = work.overruns
+            if receipt and not work.overruns:
+                finished = messages.Finished([job.id], device, measured)
+                ran.is_signed = receipts.write(receipt, finished)
         except Bounced:
             pass
         except Error as error:

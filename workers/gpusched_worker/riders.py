@@ -2,7 +2,7 @@
 
 from gpusched.protocol.jobs import SMALL_BYTES
 from gpusched_worker.device import CHORE, CHORE_ALIGNMENT
-from gpusched_worker.layout import Layout
+from gpusched_worker.layout import Layout, Span
 from gpusched_worker.mappings import Mappings
 
 
@@ -14,17 +14,19 @@ class Riders:
         """Chores run in any order, so a span with guards inside it stays."""
         spans, layout.spans = layout.spans, []
         for span in spans:
-            size, source, target = span.size, span.source, span.target
-            if (
-                size <= SMALL_BYTES
-                and not (source | target) % CHORE_ALIGNMENT
-                and (not source or (source := mappings.pinned_address(source, size)))
-                and (not target or size == span.first_size)
-                and (not target or (target := mappings.pinned_address(target, size)))
-            ):
-                self.before += CHORE.pack(span.address, source, size, 0, 0)
-                self.has_uploads |= bool(source and size)
-                if target and size:
-                    self.after += CHORE.pack(target, span.address, size, 0, 0)
-            else:
+            may_ride = span.size <= SMALL_BYTES and not (span.target and span.is_joined)
+            if not (may_ride and self._take(span, mappings)):
                 layout.spans.append(span)
+
+    def _take(self, span: Span, mappings: Mappings) -> bool:
+        source = span.source and mappings.pinned_address(span.source, span.size)
+        target = span.target and mappings.pinned_address(span.target, span.size)
+        is_reached = (source or not span.source) and (target or not span.target)
+        if not is_reached or (source | target) % CHORE_ALIGNMENT:
+            return False
+        if span.size:
+            self.before += CHORE.pack(span.address, source, span.size, 0, 0)
+            self.has_uploads |= source != 0
+            if target:
+                self.after += CHORE.pack(target, span.address, span.size, 0, 0)
+        return True

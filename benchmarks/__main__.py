@@ -2,9 +2,11 @@
 
 import argparse
 import sys
+from contextlib import ExitStack
 from importlib.util import find_spec
+from statistics import median
 
-from benchmarks.measure import measure, shown
+from benchmarks.measure import Contender, shown
 from benchmarks.rows import ROWS, START, Row
 from gpusched.config import has_cards
 
@@ -19,6 +21,22 @@ SYSTEMS = {
 }
 SCHEDULERS = ("ray", "ray_graph", "dask")
 Figures = dict[str, dict[str, float]]  # by system, then by row
+
+
+def by_turns(names: list[str], devices: list[str], rows: list[Row], seconds: float) -> Figures:
+    """So that a host whose speed changes from second to second treats them all alike."""
+    with ExitStack() as stack:
+        systems = {name: stack.enter_context(Contender(name, devices)) for name in names}
+        figures = {name: {START.key: s.start} if s.start else {} for name, s in systems.items()}
+        for row in rows:
+            turns = [
+                [system.measure(row, seconds / row.turns) for system in systems.values()]
+                for _ in range(row.turns)
+            ]
+            for name, column in zip(names, zip(*turns, strict=True), strict=True):
+                if None not in column:
+                    figures[name][row.key] = median(column)
+    return figures
 
 
 def line(row: Row, figures: Figures, on_card: bool) -> list[str]:
@@ -45,13 +63,14 @@ def main() -> None:
     on_card = arguments.devices != ["cpu"]
     rows = [r for r in ROWS if (r.key in arguments.rows if arguments.rows else on_card or r.on_cpu)]
 
-    figures: Figures = {}
+    names = []
     for name in ("gpusched", *arguments.peers):
         needs = {SYSTEMS[name][1], *(["cupy"] if on_card and name in SCHEDULERS else [])}
         if missing := [package for package in needs if not find_spec(package)]:
             print(f"Skipping {name}: {missing[0]} is not installed.", file=sys.stderr)
         elif on_card or name != "cupy":
-            figures[name] = measure(name, arguments.devices, rows, arguments.seconds)
+            names.append(name)
+    figures = by_turns(names, arguments.devices, rows, arguments.seconds)
     header = [
         "Work",
         *(SYSTEMS[name][0] for name in figures),

@@ -7,10 +7,11 @@ import argparse
 import os
 import subprocess
 import sys
+from math import nan
 from time import perf_counter
 
 import gpusched_client as gs
-from benchmarks.measure import measure, shown
+from benchmarks.measure import Contender, shown
 from benchmarks.nodes import Cluster
 from benchmarks.rows import ROWS
 from benchmarks.work import SOURCE, require
@@ -23,11 +24,11 @@ _NODES, _JOB_SECONDS = 4, 0.01
 
 def compare(cluster: Cluster, keys: list[str]) -> None:
     devices, rows = ["cuda:0" if has_cards() else "cpu"], [row for row in ROWS if row.key in keys]
-    ours, rays = (
-        measure(name, devices, rows, 1.0, cluster.prefix()) for name in ("cluster", "ray")
-    )
-    for row in rows:
-        own, other = ours[row.key], rays[row.key]
+    columns = []
+    for name in ("cluster", "ray"):  # one after the other, since each takes the one device
+        with Contender(name, devices, cluster.prefix()) as system:
+            columns.append([system.measure(row, 1.0) or nan for row in rows])
+    for row, own, other in zip(rows, *columns, strict=True):
         lead = other / own if row.lower_is_better else own / other
         print(f"| {row.title} | {shown(own, row.unit)} | {shown(other, row.unit)} | {lead:.1f}x |")
 

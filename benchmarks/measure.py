@@ -1,4 +1,4 @@
-"""Measures one system in a process of its own, and prints a line of JSON for each row."""
+"""Keeps one system in a process of its own, which measures each row that it is asked for."""
 
 import json
 import subprocess
@@ -6,21 +6,42 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 from time import perf_counter
+from typing import Self
 
 from benchmarks.rows import ROWS, START, Row
 
+_MARK = "figure:"  # since peers print too
 
-def measure(
-    name: str, devices: list[str], rows: list[Row], budget: float, prefix: Sequence[str] = ()
-) -> dict[str, float]:
-    orders = json.dumps([name, devices, [row.key for row in rows], budget])
-    command = [*prefix, sys.executable, "-m", "benchmarks.measure", orders]
-    done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
-    if done.returncode and name == "gpusched":
-        sys.exit("gpusched failed.")
-    if done.returncode:
-        print(f"{name} failed, so its column is incomplete.", file=sys.stderr)
-    return dict(json.loads(line) for line in done.stdout.splitlines() if line.startswith('["'))
+
+class Contender:
+    def __init__(self, name: str, devices: list[str], prefix: Sequence[str] = ()) -> None:
+        command, pipe = [*prefix, sys.executable, "-m", __name__, name, *devices], subprocess.PIPE
+        self._name = name
+        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, bufsize=1)
+        self.start = self._read()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.communicate()
+
+    def measure(self, row: Row, budget: float) -> float | None:
+        """None where it has no such feature, or has failed."""
+        if self._process.returncode is not None:
+            return None
+        print(row.key, budget, file=self._process.stdin)
+        return self._read()
+
+    def _read(self) -> float | None:
+        for line in self._process.stdout or ():
+            if line.startswith(_MARK):
+                return json.loads(line.removeprefix(_MARK))  # type: ignore[no-any-return]
+        self._process.wait()
+        if self._name == "gpusched":
+            sys.exit("gpusched failed.")
+        print(f"{self._name} failed, so its column is incomplete.", file=sys.stderr)
+        return None
 
 
 def shown(value: float | None, unit: str) -> str:
@@ -30,14 +51,18 @@ def shown(value: float | None, unit: str) -> str:
     return f"{value:,.{digits}f} {unit}".replace(" /", "/")
 
 
-if __name__ == "__main__":
-    name, devices, keys, budget = json.loads(sys.argv[1])
-    started = perf_counter()
-    system = import_module(f"benchmarks.systems.{name}").System(devices)
+def serve(name: str, *devices: str) -> None:
+    started, rows = perf_counter(), {row.key: row for row in ROWS}
+    system = import_module(f"benchmarks.systems.{name}").System(list(devices))
     try:
-        print(json.dumps([START.key, START.measure(system, started)]), flush=True)
-        for row in ROWS:
-            if row.key in keys and hasattr(system, row.needs):
-                print(json.dumps([row.key, row.measure(system, budget)]), flush=True)
+        print(_MARK, START.measure(system, started), flush=True)
+        for key, budget in map(str.split, sys.stdin):
+            is_able = hasattr(system, rows[key].needs)
+            figure = rows[key].measure(system, float(budget)) if is_able else None
+            print(_MARK, json.dumps(figure), flush=True)
     finally:
         system.close()
+
+
+if __name__ == "__main__":
+    serve(*sys.argv[1:])

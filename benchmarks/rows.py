@@ -22,6 +22,7 @@ class Row:
     measure: Measure
     needs: str = "caller"  # a system without this method has no figure here
     on_cpu: bool = False  # it says something about scheduling even without a card
+    turns: int = 1  # in which the systems share its seconds
 
     @property
     def lower_is_better(self) -> bool:
@@ -93,11 +94,26 @@ ROWS = (
         300,
         _round_trip(1024),
         on_cpu=True,
+        turns=15,
     ),
     Row(
-        "submit", "The same job, `submit` each", "/s", 25_000, _rate("submitter", 1024), on_cpu=True
+        "submit",
+        "The same job, `submit` each",
+        "/s",
+        25_000,
+        _rate("submitter", 1024),
+        on_cpu=True,
+        turns=3,
     ),
-    Row("map", "The same job through `map`", "/s", 75_000, _rate("mapper", 1024), on_cpu=True),
+    Row(
+        "map",
+        "The same job through `map`",
+        "/s",
+        75_000,
+        _rate("mapper", 1024),
+        on_cpu=True,
+        turns=5,
+    ),
     Row(
         "chain",
         "Chain of small launches on resident data",
@@ -113,6 +129,7 @@ ROWS = (
         "/s",
         2000,
         _rate("mapper", None),
+        turns=5,
     ),
     Row(
         "frames-list",
@@ -129,6 +146,7 @@ ROWS = (
         5000,
         _rate("pinned_mapper", None),
         "pinned_mapper",
+        turns=3,
     ),
     Row("big", "Average two 256 MiB arrays, ordinary arrays", "GB/s", 20, _bandwidth("caller")),
     Row(

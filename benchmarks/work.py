@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 COUNTERS = 256  # that a chain increments
+_LEAST_ROUND_SECONDS = 0.08  # or filling and emptying the pipeline would show
 SOURCE = Path(__file__).with_name("kernels.cu")
 
 
@@ -77,7 +78,7 @@ def a_second(
     while count < 500_000:
         start = perf_counter()
         run_many(count)
-        if perf_counter() - start > budget / 6:
+        if perf_counter() - start > max(budget / 6, _LEAST_ROUND_SECONDS):
             break
         count *= 2
     return count / median_seconds(lambda: run_many(count), lambda out: check(count, out), budget)

@@ -12,6 +12,7 @@ from gpusched.protocol.sockets import Socket, is_readable, open_socket
 from gpusched.protocol.stream import STRANDS, Header, Kind, Packet, Payload, Stream
 
 _MORE_NOW, _NOW = int(zmq.SNDMORE | zmq.DONTWAIT), int(zmq.DONTWAIT)
+_DEAD_MILLISECONDS = 10_000
 
 
 def open_beside(kind: int) -> Socket:
@@ -24,7 +25,9 @@ def _open(kind: int, secret: str) -> Socket:
     socket.curve_secretkey = bytes.fromhex(secret)
     # A window bounds what is sent. With heartbeats, libzmq aborts at a full receiving queue.
     socket.sndhwm = socket.rcvhwm = 0
-    socket.heartbeat_ivl, socket.heartbeat_timeout = 2000, 10_000
+    socket.heartbeat_ivl, socket.heartbeat_timeout = 2000, _DEAD_MILLISECONDS
+    # That timeout starts only once a heartbeat has left, which it cannot behind a full buffer.
+    socket.tcp_maxrt = _DEAD_MILLISECONDS
     return socket
 
 

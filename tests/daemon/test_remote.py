@@ -1,6 +1,7 @@
 import json
 import os
 import socket
+from subprocess import PIPE
 
 import numpy as np
 import pytest
@@ -139,23 +140,25 @@ def namespaces():
 
 def test_a_cut_between_namespaces_loses_and_repeats_nothing(device, namespaces):
     code = """
-import time
+import zmq
+from gpusched.protocol import tcp
+tcp.open_beside(zmq.DEALER).context.sndbuf = 65_536  # as a young connection has
 with gs.connect(sys.argv[1], key=sys.argv[2]) as client:
     n = 500_000
     launch, total, x = saxpy_over(client, n), client.zeros(n, "f4"), np.ones(n, "f4")
+    client.empty(60 * n, "f4")  # so that no job has to wait for memory
     for step in range(60):
         launch.submit(1, x, total, n)
-        if step == 20:
-            print("under way")
-        time.sleep(0.01)
+        if step == 3:
+            input("under way\\n")  # the rest fills the buffers of dead connections
     print(set(total.get().tolist()))"""
     service = listening(device, tcp_address="10.77.0.1:7411")
     service.prefix = ["ip", "netns", "exec", namespaces[0]]
     with service:
         prefix = ["ip", "netns", "exec", namespaces[1]]
-        laptop = program(code, *service.authorise("carol").values(), prefix=prefix)
+        laptop = program(code, *service.authorise("carol").values(), prefix=prefix, stdin=PIPE)
         assert laptop.stdout.readline() == "under way\n"
         # With a new address, as on another network, the old TCP connection is gone for good.
         assert ip(f"-n {namespaces[1]} address flush dev wire")
         assert ip(f"-n {namespaces[1]} address add 10.77.0.3/24 dev wire")
-        assert laptop.communicate()[0] == "{60.0}\n"
+        assert laptop.communicate("\n")[0] == "{60.0}\n"

@@ -58,10 +58,23 @@ class Chaos:
             self.counts["arrays declared lost"] += 1
         self.counts["jobs"] += len(jobs)
 
+    def settings(self, chance: random.Random) -> None:
+        """Each array holds what it was last set to, or says that it is lost."""
+        arrays = [self.client.zeros(100, "i4") for _ in range(10)]
+        for value in range(rounds := chance.randint(1, 10)):
+            for array in arrays:
+                array.set(value)
+        for array in arrays:
+            try:
+                require(array.get() == rounds - 1)
+            except gs.DataLost:
+                self.counts["arrays declared lost"] += 1
+        self.counts["jobs"] += rounds * len(arrays)
+
     def work(self, seed: int) -> None:
         chance = random.Random(seed)
         while self.goes_on:
-            chance.choice([self.pure_jobs, self.chain])(chance)
+            chance.choice([self.pure_jobs, self.chain, self.settings])(chance)
 
     def strike(self, chance: random.Random) -> None:
         blow = chance.choice(["context", "context", "worker", "fault", "timeout", "overrun"])

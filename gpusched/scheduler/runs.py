@@ -5,7 +5,7 @@ from collections import deque
 from msgspec.structs import replace
 
 from gpusched.protocol import messages
-from gpusched.protocol.jobs import MAX_BATCH_JOBS, WRITE, Launch
+from gpusched.protocol.jobs import ARRAY, MAX_BATCH_JOBS, SMALL_BYTES, TRANSFER, WRITE, Launch
 from gpusched.scheduler import endings, moves, order, storage
 from gpusched.scheduler.events import ToContext
 from gpusched.scheduler.placement import UNTIMED_SECONDS, may_ever_run
@@ -57,7 +57,7 @@ def start_run(state: State, client: Client, queue: deque[Task], context: Context
 
     task, seconds = first, first.speeds.on(worker.id) or UNTIMED_SECONDS
     is_batch = first.speeds.seconds.get(worker.id, 1) <= _TINY_SECONDS
-    is_batch = is_batch and not (first.suspect or first.kernel.runs_alone)
+    is_batch = is_batch and not first.suspect and _may_share(first, first)
     while True:
         job = task.job
         if (index := indices.get(id(task.launch))) is None:
@@ -107,11 +107,24 @@ def start_run(state: State, client: Client, queue: deque[Task], context: Context
         endings.stop(state, run, is_plans=True)
 
 
+def _may_share(task: Task, first: Task) -> bool:
+    """Kernels share a run with kernels, and small uploads with small uploads."""
+    if first.launch.kernel != TRANSFER:
+        return not task.kernel.runs_alone
+    job = task.job
+    if task.launch.kernel != TRANSFER or job.extras or len(job.arrays) != ARRAY.size:
+        return False
+    _, size, source, *_ = ARRAY.unpack(job.arrays)
+    return bool(source and size <= SMALL_BYTES and job.resident)
+
+
 def _may_join(task: Task, first: Task, context: Context, is_following: bool) -> bool:
+    if not _may_share(task, first):
+        return False
     if (launch := task.launch) is not first.launch:
         is_alike = (launch.fixed, launch.timeout) == (first.launch.fixed, first.launch.timeout)
         is_alike = is_alike and _suits(launch, context)
-        if not is_alike or task.kernel.runs_alone or not may_ever_run(task, context.worker):
+        if not is_alike or not may_ever_run(task, context.worker):
             return False
     for array, _ in task.arrays:
         copy = storage.find(array, context.worker, array.whole)

@@ -135,7 +135,7 @@ class Task(Struct, eq=False, gc=False):
 class Kernel:
     name: str
     loads: dict[str, list[Load | LoadPlan]] | None  # what a context needs, by target; None: any
-    runs_alone: bool  # its jobs share no run
+    runs_alone: bool  # its jobs share no run with kernels
     plan: LoadPlan | None = None
     is_stepwise: bool = False  # a plan with split or timed steps, which a graph cannot always hold
     costs: Costs = field(default_factory=Costs)

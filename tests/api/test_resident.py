@@ -197,3 +197,19 @@ def test_random_programs_under_tight_memory_equal_numpy(device, workers, peer_co
                     assert_array_equal(resident[a].get(), expected[a])
             for array, values in zip(resident, expected, strict=True):
                 assert_array_equal(array.get(), values)
+
+
+def test_many_small_sets_keep_their_order(client):
+    chance, n = np.random.default_rng(0), 100
+    expected = np.zeros((20, n), np.float32)
+    held, saxpy = [client.put(row) for row in expected], saxpy_over(client, n)
+    for step in range(2000):
+        one, other, start = chance.integers(20), chance.integers(20), chance.integers(n)
+        if step % 50 == 0 and one != other:
+            saxpy.submit(1, held[other], held[one], n)
+            expected[one] += expected[other]
+        else:
+            rows = slice(start * (step % 2), n)
+            held[one].set(step, rows)
+            expected[one, rows] = step
+    assert np.array_equal([each.get() for each in held], expected)

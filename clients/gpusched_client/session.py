@@ -1,12 +1,10 @@
 """A connection's unfinished jobs: their credits, their outcomes and their futures."""
 
 import contextlib
-from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError
 from contextvars import ContextVar
 from itertools import islice
-from threading import get_ident
 from time import monotonic
 from typing import Any
 
@@ -15,8 +13,8 @@ from msgspec.structs import replace
 from gpusched.errors import Unavailable, rebuilt
 from gpusched.protocol import jobs, messages
 from gpusched.protocol.kernels import KernelInfo
+from gpusched_client.announcer import Announcer
 from gpusched_client.connection import Answer, Connection, JobNews
-from gpusched_client.interrupts import HeldInterrupts
 from gpusched_client.jobs import Job
 from gpusched_client.link import Link
 from gpusched_client.outputs import collect
@@ -34,8 +32,7 @@ class Session(Connection):
         self._unfinished: dict[int, Staged] = {}
         self._signed: set[int] = set()  # those of them whose callers have gone on with a receipt
         self._bytes = self._futures = 0
-        self._resolved: deque[Staged] = deque()  # whose futures have yet to hear of it
-        self._announcers: set[int] = set()  # threads
+        self._announcer = Announcer(self.result_of)
         super().__init__(link, on_end)
         self._max_jobs, self._max_bytes = self.welcome.max_jobs, self.welcome.max_bytes
         self.recording = ContextVar[Any]("plan")  # the plan that takes this thread's calls
@@ -153,8 +150,7 @@ class Session(Connection):
     def await_future(self, job: Job, timeout: float | None) -> None:
         self.wait(job.has_ended, timeout)
         if job.has_ended():
-            self.announce()
-            self._resolve_now(job)
+            self._announcer.announce(job)
             job.await_resolution()
 
     def await_result(self, staged: Staged, info: KernelInfo | None = None) -> Result:
@@ -198,7 +194,7 @@ class Session(Connection):
         """Its future ends now. Its memory is held until the daemon has stopped it."""
         with self.outbox.lock:
             if (staged := self._unfinished.get(number)) and staged.job is not None:
-                self._resolved.append(Staged([], outcome=CancelledError(), job=staged.job))
+                self._announcer.ended.append(Staged([], outcome=CancelledError(), job=staged.job))
                 staged.job = None
                 self._futures -= 1
 
@@ -257,40 +253,10 @@ class Session(Connection):
                         self._signed.discard(number)
                     if staged.job is not None:
                         self._futures -= 1
-                        self._resolved.append(staged)
+                        self._announcer.ended.append(staged)
 
     def announce(self) -> None:
-        """Resolve futures. Their callbacks run here, and may wait, which starts no further ones."""
-        if not self._resolved or (me := get_ident()) in self._announcers:
-            return
-        with HeldInterrupts(), contextlib.suppress(IndexError):
-            try:
-                self._announcers.add(me)
-                while True:
-                    self._resolve(self._resolved.popleft())
-            finally:
-                self._announcers.discard(me)
-
-    def _resolve_now(self, job: Job) -> None:
-        """Out of its turn, for a callback that waits for it."""
-        if get_ident() in self._announcers and not job.done():
-            for staged in [each for each in self._resolved.copy() if each.job is job]:
-                try:
-                    self._resolved.remove(staged)
-                except (ValueError, IndexError):  # another thread is taking them
-                    return self._resolve_now(job)
-                self._resolve(staged)
-        return None
-
-    def _resolve(self, staged: Staged) -> None:
-        job, staged.job = staged.job, None
-        if staged.cause:
-            job.cause = staged.cause
-        try:
-            result = self.result_of(staged, job.info, write_back=False)
-        except MemoryError as error:
-            result = error
-        job.fail(result) if isinstance(result, Exception) else job.set_result(result)
+        self._announcer.announce_all()
 
     def has_futures(self) -> bool:
-        return bool(self._futures or self._resolved)
+        return bool(self._futures or self._announcer.ended)

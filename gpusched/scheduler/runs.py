@@ -58,6 +58,8 @@ def start_run(state: State, client: Client, queue: deque[Task], context: Context
     task, seconds = first, first.speeds.on(worker.id) or UNTIMED_SECONDS
     is_batch = first.speeds.seconds.get(worker.id, 1) <= _TINY_SECONDS
     is_batch = is_batch and not first.suspect and _may_share(first, first)
+    if type(client) is Crew and first.launch.kernel == TRANSFER:
+        is_batch = False  # it counts each piece's time from a report of its own
     while True:
         job = task.job
         if (index := indices.get(id(task.launch))) is None:

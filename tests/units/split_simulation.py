@@ -97,7 +97,7 @@ class SplitSimulation(Simulation):
         for job in run.jobs:
             kernel = run.launches[job.launch].kernel
             if kernel == TRANSFER:
-                self._copy(job, *[run.homes[use[1]] for use in job.resident] or run.homes.values())
+                self._copy(job, run.homes[job.resident[0][1]])
             elif kernel == MERGE:
                 into, other, *original = (self._bytes(run.homes[use[1]]) for use in job.resident)
                 np.copyto(into, other, where=other != (original[0] if original else 0))

@@ -62,7 +62,7 @@ class Transfer(_Copy):
         return (yield from self.copy(copies, "download"))
 
     def _ends_of(self, job: Job, starts: dict[int, int]) -> tuple[int, int, int]:
-        (array,) = [array for _, array, _ in job.resident] or starts  # a piece names none
+        ((_, array, _),) = job.resident
         offset, size, source, target, *_ = ARRAY.unpack(job.arrays)
         if not 0 <= offset - (home := self._run.homes[array]).start <= home.size - size:
             raise ProtocolError("A copy reaches past the end of its resident array.")

@@ -76,6 +76,7 @@ class Privates:
         self, worker: int, array: Array, access: int, job: Job, source: int, target: int
     ) -> None:
         job.arrays = array_row(0, array.size, source, target)
+        job.resident = ((0, array.id, access),)
         launch = Launch(TRANSFER, devices=(worker,), heap=self._job.launch.heap)
         crews.add(self._state, self._crew, job, launch, [(array, access)])
 

@@ -23,10 +23,11 @@ def transfer(state: State, crew: Crew) -> Steps[Tally]:
     for (start, end), worker in pieces:
         done = start - offset
         row = array_row(start, end - start, source and source + done, target and target + done)
-        job = Job(0, 0, b"", row, 0, (), Extras(arriving=[(0, c, done) for _, c, _ in counters]))
+        access, arriving = WRITE if source else READ, [(0, c, done) for _, c, _ in counters]
+        job = Job(0, 0, b"", row, 0, ((0, array.id, access),), Extras(arriving=arriving))
         launch = Launch(task.launch.kernel, devices=(worker.id,) if worker else None)
         reaches = {array: Reach((start, end), (start, end))}
-        crews.add(state, crew, job, launch, [(array, WRITE if source else READ)], reaches)
+        crews.add(state, crew, job, launch, [(array, access)], reaches)
     tally = Tally()
     if finished := (yield from crews.all_news(crew)):
         tally.add([crews.times_of(news, 0, 0) for news in finished], "")

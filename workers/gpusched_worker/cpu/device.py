@@ -133,7 +133,9 @@ class CpuDevice:
         for address, source, size, job, number in CHORE.iter_unpack(chores):
             if source == GUARD:
                 source = _PATTERN_ADDRESS + address % 8
-                if overruns and _libc.memcmp(address, source, size):
+                if overruns:
+                    if not _libc.memcmp(address, source, size):
+                        continue
                     ctypes.c_uint16.from_address(overruns + 2 * job).value = number
             ctypes.memmove(address, source, size) if source else ctypes.memset(address, 0, size)
 

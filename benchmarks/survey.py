@@ -34,6 +34,7 @@ Way = Callable[[Iterable[Job]], Array]  # it runs them all, and gives the last o
 _SECONDS, _THREADS, _WINDOW, _WINDOW_BYTES, _HUGE = 0.15, 8, 256, 256 << 20, 1 << 30
 _SYSTEMS = ("private", "shared", "TCP", "on Ray", "CuPy", "Ray", "Ray Client")
 _WAYS = ("call", "split", "submit", "map", "plan", "threads")
+_WITH_ONE_LAUNCH = ("map", "split", "plan")
 _WITH_HUGE = ("private", "CuPy", "Ray")
 _DEVICE = "cuda:0" if has_cards() else "cpu"
 
@@ -209,11 +210,7 @@ def measure(system: str, titles: list[str], names: list[str]) -> None:
         for title in titles:
             jobs = CASES[title]()
             for name, way in ways.items():
-                is_unlike = len(jobs) > 1 and name in (
-                    "map",
-                    "split",
-                    "plan",
-                )  # they take one launch
+                is_unlike = len(jobs) > 1 and name in _WITH_ONE_LAUNCH
                 is_huge = jobs[0].n >= _HUGE and (
                     name not in ("call", "split") or system not in _WITH_HUGE
                 )

@@ -7,7 +7,7 @@ Range = tuple[int, int]  # its start, and its end
 
 
 def joined(ranges: Iterable[Range]) -> list[Range]:
-    """In order, with those that touch made one."""
+    """In order, with those that touch made one. Unlike Ranges, it keeps an empty one's place."""
     found: list[Range] = []
     for start, end in sorted(ranges):
         if not found or start > found[-1][1]:

@@ -9,6 +9,7 @@ import msgspec
 
 from gpusched.errors import Denied, Error, ProtocolError, Unavailable
 from gpusched.protocol import detached, messages
+from gpusched.protocol.codec import encode
 from gpusched.protocol.detached import BATCH_BYTES, BATCH_PIECES, SHARED, Reply
 from gpusched_agents.base import Agent, log, run
 from gpusched_agents.runner import Runner, Series, Work
@@ -77,7 +78,7 @@ class Keeper(Agent):
             return self.tell_daemon(messages.NotKept(message.request, message.client, problem))
         if reply is None:
             return self._waiting.append((deadline, message))
-        body = msgspec.msgpack.encode(reply)
+        body = encode(reply)
         return self.tell_daemon(messages.Keeping(message.request, body, client=message.client))
 
     def _reply(

@@ -9,6 +9,7 @@ import msgspec
 
 from gpusched.errors import ArgumentError, Error, LaunchError, NoSuchJob
 from gpusched.protocol import detached, messages
+from gpusched.protocol.codec import encode
 from gpusched.protocol.detached import BATCH_BYTES, BATCH_PIECES, SHARED, Entry, Piece, Reply
 from gpusched.protocol.jobs import READ
 from gpusched_client import records
@@ -24,7 +25,7 @@ _read_reply = msgspec.msgpack.Decoder(Reply).decode
 
 
 def ask(session: Session, request: detached.Request) -> Reply:
-    body, creates = msgspec.msgpack.encode(request), isinstance(request, detached.Upload)
+    body, creates = encode(request), isinstance(request, detached.Upload)
     answer = session.ask(lambda n: messages.Keeping(n, body, creates), messages.Keeping)
     reply = _read_reply(answer.body) if answer.body else Reply()
     if not reply.entries and isinstance(request, detached.Look | detached.Read | detached.Order):

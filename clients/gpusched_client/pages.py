@@ -2,14 +2,13 @@
 
 import threading
 from mmap import mmap
-from typing import cast
 
 from msgspec import Struct
 
 from gpusched_client.pool import Block, Pool
 
 _PAGE_BYTES = 256 << 10
-RECEIPTS = 0  # a role
+RECEIPTS = 0
 
 
 class Page(Struct, gc=False):
@@ -22,12 +21,10 @@ class Page(Struct, gc=False):
     end: int
 
 
-_FULL = Page(cast(Block, None), cast(mmap, None), 0, 0, 0)
-
-
 class Pages(threading.local):
     def __init__(self) -> None:
-        self.by_role = [_FULL] * 7  # a use's access for its source, and minus that for its target
+        # A role is a use's access for its source, minus that for its target, or RECEIPTS.
+        self.by_role: dict[int, Page] = {}
 
     def turn(self, role: int, pool: Pool) -> Page:
         block = pool.take(_PAGE_BYTES)

@@ -74,7 +74,7 @@ class Stager:
                 continue
             padded = (size + guard + ALIGNMENT - 1) & -ALIGNMENT or ALIGNMENT
             if access != WRITE and not source:
-                if (page := pages[access]).next + padded > page.end:
+                if (page := pages.get(access)) is None or page.next + padded > page.end:
                     page = self._pages.turn(access, self.pool)
                 page.next = (start := page.next) + padded
                 if use.is_plain and array.flags.c_contiguous:
@@ -84,7 +84,7 @@ class Stager:
                 staged.held.append(page.block)
                 source = page.origin + start
             if access >= WRITE:
-                if (page := pages[-access]).next + padded > page.end:
+                if (page := pages.get(-access)) is None or page.next + padded > page.end:
                     page = self._pages.turn(-access, self.pool)
                 page.next = (start := page.next) + padded
                 staged.outputs.append((use, page.block, start))
@@ -98,7 +98,7 @@ class Stager:
             staged.aliases = {use.key: first.key for use, first in aliases if use.access & WRITE}
 
     def add_receipt(self, staged: Staged) -> None:
-        if (page := self._pages.by_role[RECEIPTS]).next == page.end:
+        if (page := self._pages.by_role.get(RECEIPTS)) is None or page.next == page.end:
             page = self._pages.turn(RECEIPTS, self.pool)
         page.next = (start := page.next) + receipts.SIZE
         page.memory[start] = 0

@@ -74,12 +74,12 @@ class _Strand:
 
     def post(self, order: int, packet: Packet) -> int:
         """Gives its number."""
-        self._transmit(number := self.acknowledged + len(self._unacknowledged), order, packet)
+        self._transmit(number := self._next_number, order, packet)
         self._unacknowledged.append((order, packet))
         return number
 
     def signal(self, kind: Kind) -> None:
-        self._transmit(self.acknowledged + len(self._unacknowledged), 0, Packet(kind, b""))
+        self._transmit(self._next_number, 0, Packet(kind, b""))
 
     def accept(self, header: Header, packet: Packet) -> bool:
         """Whether it is the next one."""
@@ -98,13 +98,17 @@ class _Strand:
         return True
 
     def replay(self) -> None:
-        self._replayed = self.acknowledged + len(self._unacknowledged)
+        self._replayed = self._next_number
         for number, again in enumerate(self._unacknowledged, self.acknowledged):
             self._transmit(number, *again)
 
     @property
     def is_replaying(self) -> bool:
         return self.acknowledged < self._replayed
+
+    @property
+    def _next_number(self) -> int:
+        return self.acknowledged + len(self._unacknowledged)
 
     def _transmit(self, number: int, order: int, packet: Packet) -> None:
         self.owed = 0

@@ -17,12 +17,6 @@ LARGE = 100_000  # such a result stays in the memory that the job wrote
 
 
 @pytest.fixture
-def service(device):
-    with Service(devices=[device], spare_context=False) as service:
-        yield service
-
-
-@pytest.fixture
 def client(service):
     with gs.connect(service.address) as client:
         yield client

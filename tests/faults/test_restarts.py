@@ -4,13 +4,7 @@ import numpy as np
 import pytest
 
 import gpusched as gs
-from support import A_WHILE, Service, floats, saxpy_over, spinner
-
-
-@pytest.fixture
-def service(device):
-    with Service(devices=[device], spare_context=False) as service:
-        yield service
+from support import A_WHILE, floats, saxpy_over, spinner
 
 
 def test_unfinished_jobs_are_sent_again_and_none_is_applied_twice(service):

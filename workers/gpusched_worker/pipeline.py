@@ -7,7 +7,7 @@ from time import monotonic
 
 from gpusched.errors import MALFORMED, Crowded, Error, malformed, rebuilt
 from gpusched.protocol import messages, receipts
-from gpusched.protocol.jobs import TRANSFER
+from gpusched.protocol.jobs import TRANSFER, Measured
 from gpusched_worker.execution import Execution
 from gpusched_worker.lanes import Gates, Lane
 from gpusched_worker.plans import Plan, Replay
@@ -69,18 +69,15 @@ class Pipeline:
             yield
         lane = self._idle_lanes.pop() if self._idle_lanes else next(self._new_lanes)
         work, ran = self._work_for(run, lane), messages.Ran(run.run, None)
-        started, receipt = monotonic(), 0
+        started = monotonic()
         try:
             if run.problem:
                 raise rebuilt(run.problem.kind, run.problem.message)
-            if isinstance(run, messages.Run) and run.signs_as is not None:
-                receipt = shared.mappings.address((job := run.jobs[0]).receipt, receipts.SIZE)
-                device = run.signs_as
+            sign = self._signer_for(run)
             ran.measured = measured = yield from work.perform()
             ran.overruns = work.overruns
-            if receipt and not work.overruns:
-                finished = messages.Finished([job.id], device, measured)
-                ran.is_signed = receipts.write(receipt, finished)
+            if sign and not work.overruns:
+                ran.is_signed = sign(measured)
         except Bounced:
             pass
         except Error as error:
@@ -101,6 +98,13 @@ class Pipeline:
         self._report(ran)
         work.release()
         self._idle_lanes.append(lane)
+
+    def _signer_for(self, run: messages.Run | messages.Move) -> Callable[[Measured], bool] | None:
+        """Before the run, so that mapping its receipt cannot fail a job that has had effects."""
+        if isinstance(run, messages.Move) or (device := run.signs_as) is None:
+            return None
+        address = self._shared.mappings.address((job := run.jobs[0]).receipt, receipts.SIZE)
+        return lambda times: receipts.write(address, messages.Finished([job.id], device, times))
 
     def _work_for(self, run: messages.Run | messages.Move, lane: Lane) -> Work:
         if isinstance(run, messages.Move):

@@ -2,8 +2,9 @@
 
 import multiprocessing
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median, quantiles
 from time import perf_counter, sleep
@@ -21,6 +22,7 @@ from gpusched_client.connecting import open_link
 from gpusched_client.remote_link import RemoteLink
 
 _BULK, _CHUNK = 256 << 20, 1 << 20
+_SHARE_SECONDS = 3
 _ONES = np.ones(1024, np.float32)
 _ITEM = {"a": _ONES, "b": _ONES}
 
@@ -80,14 +82,30 @@ def neighbour(address: str, secret: str, is_bulk: bool, started: Any, done: Any)
         client.close(cancel=True)
 
 
+def shares(address: str, secrets: Iterable[str], job_seconds: float) -> float:
+    """The first user's finished jobs over the second's, while both have jobs waiting."""
+    with ExitStack() as stack:
+        clients = [stack.enter_context(open_link(RemoteLink(address, 5, key))) for key in secrets]
+        launches = [client.kernel(SOURCE, "linger")[1, 1] for client in clients]
+        sample = min(each(10**7, gs.out(1)).timings.kernel for each in launches * 3)
+        ticks, count = int(job_seconds * 10**7 / sample), int(1.5 * _SHARE_SECONDS / job_seconds)
+        jobs = [[each.submit(ticks, gs.out(1)) for each in launches] for _ in range(count)]
+        sleep(_SHARE_SECONDS)
+        first, second = (sum(job.done() for job in own) for own in zip(*jobs, strict=True))
+        for client in clients:
+            client.close(cancel=True)
+    return first / second
+
+
 def main(folder: Path) -> None:
     where = f"127.0.0.1:{free_port()}"
     keyring = keys.Keyring(folder)
-    secrets = {user: keys.ensure_secret(folder / user) for user in ("near", "far")}
+    secrets = {user: keys.ensure_secret(folder / user) for user in ("near", "far", "heavy")}
     for user, secret in secrets.items():
         keyring.authorise(user, keys.public_of(secret))
     address = f"tcp://{keys.public_of(keys.read_secret(keyring.secret_path))}@{where}"
     settings = {"state_dir": str(folder), "tcp_address": where, "share_cpu_device": True}
+    settings["users"] = {"heavy": {"weight": 10}}
     devices = ["cuda:0" if has_cards() else "cpu"]
     with gs.local(devices, address=f"ipc://{folder}/socket", **settings) as local:
         launch = small(local)
@@ -127,6 +145,9 @@ def main(folder: Path) -> None:
                 print(f"  local {trips(launch, 200)}; remote {trips(afar, 200)}")
                 done.set()
                 other.join()
+        for job_seconds in (0.0005, 0.002, 0.02):
+            ratio = shares(address, (secrets["heavy"], secrets["near"]), job_seconds)
+            print(f"Weights of 10:1, jobs of {1e3 * job_seconds:g} ms: {ratio:.1f}:1")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from support import Service, command, eventually, floats, program, saxpy_over
 FLIP_BITS = """
 import ctypes, time
 from gpusched.linux import pidfd_open
-from gpusched_worker.context import open_device
+from gpusched_worker.serving import open_device
 daemon, device = int(sys.argv[1]), open_device(sys.argv[2], False)
 stream, byte, size = device.new_stream(), np.zeros(1, np.uint8), 8 << 20
 for _ in range(200):

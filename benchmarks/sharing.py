@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import product
 from pathlib import Path
 from statistics import median, quantiles
 from time import perf_counter, sleep
@@ -82,19 +83,24 @@ def neighbour(address: str, secret: str, is_bulk: bool, started: Any, done: Any)
         client.close(cancel=True)
 
 
-def shares(address: str, secrets: Iterable[str], job_seconds: float) -> float:
-    """The first user's finished jobs over the second's, while both have jobs waiting."""
+def shares(address: str, secrets: Iterable[str], blocks: int, job_seconds: float) -> float:
+    """How many jobs the first user finishes for each of the second's, while both have some left."""
     with ExitStack() as stack:
         clients = [stack.enter_context(open_link(RemoteLink(address, 5, key))) for key in secrets]
-        launches = [client.kernel(SOURCE, "linger")[1, 1] for client in clients]
-        sample = min(each(10**7, gs.out(1)).timings.kernel for each in launches * 3)
-        ticks, count = int(job_seconds * 10**7 / sample), int(1.5 * _SHARE_SECONDS / job_seconds)
-        jobs = [[each.submit(ticks, gs.out(1)) for each in launches] for _ in range(count)]
-        sleep(_SHARE_SECONDS)
-        first, second = (sum(job.done() for job in own) for own in zip(*jobs, strict=True))
+        launches = [client.kernel(SOURCE, "churn")[blocks, 256] for client in clients]
+        sample = min(each(100_000, gs.out(256)).timings.kernel for each in launches * 3)
+        rounds, count = int(job_seconds * 100_000 / sample), int(_SHARE_SECONDS / job_seconds)
+        pairs = [[each.submit(rounds, gs.out(256)) for each in launches] for _ in range(count)]
+
+        def finished() -> Any:
+            return np.sum([[job.done() for job in pair] for pair in pairs], 0)
+
+        before = finished()
+        pairs[count * 9 // 10][0].result()
+        first, second = finished() - before
         for client in clients:
             client.close(cancel=True)
-    return first / second
+    return float(first / second)
 
 
 def main(folder: Path) -> None:
@@ -145,9 +151,9 @@ def main(folder: Path) -> None:
                 print(f"  local {trips(launch, 200)}; remote {trips(afar, 200)}")
                 done.set()
                 other.join()
-        for job_seconds in (0.0005, 0.002, 0.02):
-            ratio = shares(address, (secrets["heavy"], secrets["near"]), job_seconds)
-            print(f"Weights of 10:1, jobs of {1e3 * job_seconds:g} ms: {ratio:.1f}:1")
+        for blocks, each in product((1, 4096) if has_cards() else (1,), (0.0005, 0.002, 0.02)):
+            ratio = shares(address, (secrets["heavy"], secrets["near"]), blocks, each)
+            print(f"Weights of 10:1, jobs of {1e3 * each:g} ms in {blocks} blocks: {ratio:.1f}:1")
 
 
 if __name__ == "__main__":

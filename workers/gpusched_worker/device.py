@@ -131,6 +131,9 @@ class Device(Protocol):
 
     def record(self, event: Event, stream: Stream) -> None: ...
 
+    def record_in_graph(self, event: Event, stream: Stream) -> None:
+        """While a graph is recorded. Each launch of the graph then records the event."""
+
     def wait(self, event: Event, stream: Stream) -> None:
         """Hold the stream's later work until the event, without holding the caller."""
 

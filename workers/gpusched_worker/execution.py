@@ -4,7 +4,6 @@ from array import array
 from collections.abc import Iterable
 
 from gpusched.protocol.jobs import (
-    ALL_LAUNCHED,
     SMALL_BYTES,
     WRITE,
     Arriving,
@@ -13,7 +12,7 @@ from gpusched.protocol.jobs import (
     Measured,
 )
 from gpusched.protocol.messages import Run
-from gpusched_worker import reruns
+from gpusched_worker import repeats, reruns
 from gpusched_worker.device import Event, Graph
 from gpusched_worker.kernels import Launcher
 from gpusched_worker.lanes import SCRATCH_BYTES, Lane
@@ -53,6 +52,8 @@ class Execution(Work):
             route = yield from self._find_route(is_pure)
             if is_call and route.size <= SCRATCH_BYTES:
                 shared.remember(key, route)
+        elif graph := repeats.graph_for(self, run, route, launcher):
+            return (yield from repeats.perform(self, graph, route, launcher))
         for span in route.zeroed:  # before the uploads, where it costs least
             self.device.zero(span.address, span.size, self.stream)
         if launch.fixed:
@@ -213,16 +214,15 @@ class Execution(Work):
         """
         lane, run, has_waited = self.lane, self._run, bool(self._run.after)
         is_tracked = self._writes_in_place or run.launches[0].timeout > 0
-        for gate in launcher.awaited:
-            has_waited |= lane.queue_at(gate)
+        has_waited |= lane.queue_at(*launcher.awaited)
         self.before_launches(launcher, route.layout)
         if run.homes:
             guards.arm_resident()
             guards.before(0)
-        if is_tracked or has_waited:  # or a cancel would take it for running
-            self.note_progress(1 if is_tracked else ALL_LAUNCHED)
+        if is_tracked:
+            self.note_progress(1)
         else:
-            self.shared.board.note(self.id, ALL_LAUNCHED)
+            self.note_all_launched(has_waited)
         if is_tracked or has_waited or launcher.gates or launcher.prints:
             mark = lane.mark()
 

@@ -17,6 +17,7 @@ class Lane:
         self._device, self._gates, self.number = device, gates, number
         self.stream = device.new_stream()
         self.events = [device.new_event() for _ in range(4)]
+        self.graph_marks = [device.new_event() for _ in range(4)]  # graphs hold on to these
         self._used = self.scratch = 0
 
     def allocate_scratch(self) -> int:
@@ -41,9 +42,10 @@ class Lane:
             later = event
         return found
 
-    def queue_at(self, gate: Hashable) -> bool:
+    def queue_at(self, *gates: Hashable) -> bool:
         """Whether the stream has to wait."""
-        if ahead := self._gates.get(gate):
+        ahead = None
+        for ahead in filter(None, map(self._gates.get, gates)):
             self._device.wait(ahead[1], self.stream)
         return ahead is not None
 

@@ -42,8 +42,7 @@ class Replay(Work):
         counts = zip((unrolled, 1), divmod(run.repeat if plan.steps else 0, unrolled), strict=True)
         graphs = [(self._graph(launcher, repeats), count) for repeats, count in counts if count]
 
-        for gate in launcher.gates:
-            lane.queue_at(gate)
+        lane.queue_at(*launcher.gates)
         written = [array for _, array, access in run.jobs[0].resident if access & WRITE][:0xFFFF]
         guards = b"".join(launcher.guard_of(array, 0, n) for n, array in enumerate(written, 1))
         self.device.do_chores(guards, 0, self.stream)

@@ -25,7 +25,8 @@ _ROW = struct.Struct(f"{_HEAD.format}{_ROW_BYTES - _HEAD.size}x")
 _NO_OVERRUNS = bytes(2 * MAX_BATCH_JOBS)
 _ROWS = 256  # a row is reused long after its run's report has left
 _PULSE = _ROWS * _ROW_BYTES
-SIZE = _PULSE + _WORD.size
+_LANES = _PULSE + _WORD.size  # an overrun's number for each, since a graph cannot know its row
+SIZE = _LANES + _WORD.size * _ROWS
 
 
 class Row(NamedTuple):
@@ -95,6 +96,15 @@ class Board:
         if found == _NO_OVERRUNS:
             return {}
         return {job: number for job, number in enumerate(memoryview(found).cast("H")) if number}
+
+    def lanes_overrun_address(self, lane: int) -> int:
+        return self._on_device + _LANES + _WORD.size * lane
+
+    def take_lanes_overrun(self, lane: int) -> int:
+        (number,) = _WORD.unpack_from(self._memory, offset := _LANES + _WORD.size * lane)
+        if number:
+            _WORD.pack_into(self._memory, offset, 0)
+        return int(number)
 
     def close(self, run: int) -> None:
         self._free.append(offset := self._offsets.pop(run))

@@ -5,10 +5,11 @@ Their host memory differs, but their places on the device do not.
 
 import contextlib
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import partial
 
 from gpusched.errors import Error
+from gpusched.protocol.jobs import Launch
 from gpusched.protocol.messages import Run
 from gpusched_worker.device import Device, Graph, Stream
 from gpusched_worker.kernels import Launcher
@@ -34,14 +35,28 @@ class Reruns:
             return None
         if launcher.launches_kernels or (addresses := _addresses(layout, len(run.jobs))) is None:
             return None
+        key, enqueue = (
+            (*parameters, len(run.jobs), addresses),
+            partial(_start, launcher, run, layout),
+        )
+        return self.recorded(launch, key, _SIGHTINGS, enqueue, stream)
+
+    def recorded(
+        self,
+        launch: Launch,
+        rest: Hashable,
+        sightings: int,
+        enqueue: Callable[[], None],
+        stream: Stream,
+    ) -> Graph | None:
+        """What `enqueue` does, once the launch has come so often with the `rest` of its key."""
         form = launch.grid, launch.block, launch.shared, launch.cooperative, launch.stack
-        key = launch.kernel, (form, *parameters, len(run.jobs), addresses)
-        graph = self._graphs.pop(key, None)
-        if not graph and self._is_frequent(hash(key)):
+        graph = self._graphs.pop(key := (launch.kernel, (form, rest)), None)
+        if not graph and self._count(hash(key)) % sightings == 0:
             if len(self._graphs) >= _MAX_GRAPHS:
                 self._graphs.popitem(last=False)[1].close()
             with contextlib.suppress(Error):  # launched one by one, it may yet run
-                graph = self._device.record_graph(partial(_start, launcher, run, layout), stream)
+                graph = self._device.record_graph(enqueue, stream)
         if graph:
             self._graphs[key] = graph
         return graph
@@ -50,11 +65,11 @@ class Reruns:
         for key in [key for key in self._graphs if key[0] == kernel]:
             self._graphs.pop(key).close()
 
-    def _is_frequent(self, sight: int) -> bool:
+    def _count(self, sight: int) -> int:
         if len(self._sighted) >= _MAX_SIGHTED:
             self._sighted.clear()
         self._sighted[sight] += 1
-        return self._sighted[sight] % _SIGHTINGS == 0
+        return self._sighted[sight]
 
 
 def _addresses(layout: Layout, jobs: int) -> Hashable | None:

@@ -8,7 +8,7 @@ from time import monotonic
 from typing import TypeVar
 
 from gpusched.errors import Crowded, Unavailable
-from gpusched.protocol.jobs import ABANDONED, Home, Measured
+from gpusched.protocol.jobs import ABANDONED, ALL_LAUNCHED, Home, Measured
 from gpusched.protocol.messages import Problem
 from gpusched_worker.clock import Clock
 from gpusched_worker.device import Device, Event
@@ -92,6 +92,12 @@ class Work:
 
     def note_progress(self, progress: int) -> None:
         self.device.write_word(self._word, progress, self.stream)
+
+    def note_all_launched(self, has_waited: bool) -> None:
+        if has_waited:  # or a cancel would take it for running
+            self.note_progress(ALL_LAUNCHED)
+        else:
+            self.shared.board.note(self.id, ALL_LAUNCHED)
 
     def until(self, event: Event) -> Steps[None]:
         while not self.device.reached(event):

@@ -160,6 +160,8 @@ class CpuDevice:
     def record(self, event: Event, stream: Stream) -> None:
         event[0] = perf_counter()
 
+    record_in_graph = record
+
     def wait(self, event: Event, stream: Stream) -> None:
         pass
 

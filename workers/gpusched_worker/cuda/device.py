@@ -19,6 +19,7 @@ _NOT_READY = 600
 _PRINT_BUFFER_BYTES = 64 << 20  # when it is full, the card overwrites the first lines in silence
 _PENDING_LAUNCHES = 32_768
 _LIMITS = driver.CUlimit
+_EXTERNAL = int(driver.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL)
 
 
 class CudaDevice:
@@ -128,6 +129,9 @@ class CudaDevice:
 
     def record(self, event: Event, stream: Stream) -> None:
         checked(driver.cuEventRecord(event, stream))
+
+    def record_in_graph(self, event: Event, stream: Stream) -> None:
+        checked(driver.cuEventRecordWithFlags(event, stream, _EXTERNAL))
 
     def wait(self, event: Event, stream: Stream) -> None:
         checked(driver.cuStreamWaitEvent(stream, event, 0))

@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from itertools import product
 from pathlib import Path
 from statistics import median, quantiles
 from time import perf_counter, sleep
@@ -23,7 +22,7 @@ from gpusched_client.connecting import open_link
 from gpusched_client.remote_link import RemoteLink
 
 _BULK, _CHUNK = 256 << 20, 1 << 20
-_SHARE_SECONDS = 3
+_SHARE_SECONDS, _FILLING_BLOCKS = 2, 4096 if has_cards() else 1
 _ONES = np.ones(1024, np.float32)
 _ITEM = {"a": _ONES, "b": _ONES}
 
@@ -83,11 +82,11 @@ def neighbour(address: str, secret: str, is_bulk: bool, started: Any, done: Any)
         client.close(cancel=True)
 
 
-def shares(address: str, secrets: Iterable[str], blocks: int, job_seconds: float) -> float:
+def shares(address: str, secrets: Iterable[str], job_seconds: float) -> float:
     """How many jobs the first user finishes for each of the second's, while both have some left."""
     with ExitStack() as stack:
         clients = [stack.enter_context(open_link(RemoteLink(address, 5, key))) for key in secrets]
-        launches = [client.kernel(SOURCE, "churn")[blocks, 256] for client in clients]
+        launches = [client.kernel(SOURCE, "churn")[_FILLING_BLOCKS, 256] for client in clients]
         sample = min(each(100_000, gs.out(256)).timings.kernel for each in launches * 3)
         rounds, count = int(job_seconds * 100_000 / sample), int(_SHARE_SECONDS / job_seconds)
         pairs = [[each.submit(rounds, gs.out(256)) for each in launches] for _ in range(count)]
@@ -151,9 +150,9 @@ def main(folder: Path) -> None:
                 print(f"  local {trips(launch, 200)}; remote {trips(afar, 200)}")
                 done.set()
                 other.join()
-        for blocks, each in product((1, 4096) if has_cards() else (1,), (0.0005, 0.002, 0.02)):
-            ratio = shares(address, (secrets["heavy"], secrets["near"]), blocks, each)
-            print(f"Weights of 10:1, jobs of {1e3 * each:g} ms in {blocks} blocks: {ratio:.1f}:1")
+        for each in (0.0005, 0.002, 0.02):
+            ratio = shares(address, (secrets["heavy"], secrets["near"]), each)
+            print(f"Weights of 10:1, jobs of {1e3 * each:g} ms: {ratio:.1f}:1")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ from gpusched.scheduler.state import (
     Run,
     State,
     Task,
-    User,
     Worker,
 )
 
@@ -19,15 +18,20 @@ SLOW_SECONDS = WINDOW_SECONDS / MIN_RUNS  # from here on, one user's jobs may le
 _HEAD_START = 0.005
 
 
-def charge(state: State, user: User, seconds: float) -> None:
-    """As a run starts. Time without one earns no credit, whether the user was idle or stuck."""
+def charge(state: State, run: Run) -> None:
+    """As it starts. Time without a run earns no credit, whether the user was idle or stuck."""
+    user, seconds = run.client.user, run.seconds
+    if len(run.context.runs) == 1:
+        run.context.paid_until = state.now
     start = max(user.time, state.clock - _HEAD_START)
     state.clock, user.time = max(state.clock, start), start + seconds / user.quota.weight
 
 
 def correct(state: State, run: Run, seconds: float) -> None:
-    """As it ends, by what it really took."""
+    """As it ends, by what it really took. Runs that overlap pay for that time once."""
     user, context = run.client.user, run.context
+    seconds = min(seconds, state.now - context.paid_until)
+    context.paid_until += seconds
     user.seconds += seconds
     user.time += (seconds - run.seconds) / user.quota.weight
     is_alone = context.worker.runs <= len(context.runs) + 1

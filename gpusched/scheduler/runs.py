@@ -97,7 +97,7 @@ def start_run(state: State, client: Client, queue: deque[Task], context: Context
         message.signs_as = worker.id  # nothing can now turn the run's success into a failure
     context.runs[run.id] = run
     worker.charge(client.user, run.memory)
-    fairness.charge(state, client.user, run.seconds)
+    fairness.charge(state, run)
     worker.passing += run.memory
     worker.due = (worker.due if worker.runs else state.now) + run.seconds
     worker.backlog += run.seconds

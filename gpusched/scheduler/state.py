@@ -330,6 +330,7 @@ class Context:
     moves: dict[int, Move] = field(default_factory=dict)
     kernels: set[int] = field(default_factory=set)
     fixed: dict[int, tuple[Client, int]] = field(default_factory=dict)  # whose, and how many bytes
+    paid_until: float = 0.0  # how far its user's charges reach into the time that it has been busy
     doubted: int = 0  # runs up to this id may follow one that has failed, so none may follow them
     is_retiring: bool = False  # it takes no more runs, so that another user gets its place
     closing: bool = False

@@ -184,3 +184,12 @@ def test_an_array_leaves_a_device_whose_contexts_are_all_busy_at_once():
     run.submit(1, 3000, devices=(0,)), run.submit(2, 3000, devices=(0,))
     go_on(run, 1)
     assert wait_of(run, 0, *run.submit(0, accesses={array: READ}, devices=(1,))) < 0.1
+
+
+def test_runs_that_overlap_on_a_device_pay_for_that_time_once():
+    run = shared_by([1], [0.002])
+    run.end_of = lambda worker, work: run.now + 0.002  # as on a card's streams
+    run.submit(0, 300)
+    run.finish()
+    assert run.now < 0.3
+    assert run.state.users["0"].seconds == pytest.approx(run.now)

@@ -8,19 +8,39 @@ import select
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any
 
 from gpusched.linux import libc, pidfd_open
 
-_ORDERS = "GPUSCHED_ORDERS"  # not an argument, because other users can read those
 _SET_PARENT_DEATH_SIGNAL = 1
+_prestarted: dict[str, subprocess.Popen[bytes]] = {}  # by module
 
 
-def spawn(
+def spawn(module: str, orders: dict[str, Any], **how: Any) -> subprocess.Popen[bytes]:
+    """The orders go by its standard input, because other users can read arguments."""
+    child = _prestarted.pop(module, None) or _start(module, **how)
+    assert child.stdin
+    with contextlib.suppress(BrokenPipeError), child.stdin as pipe:  # its exit will be noticed
+        pipe.write(json.dumps(orders | {"parent": os.getpid()}).encode() + b"\n")
+    return child
+
+
+@contextlib.contextmanager
+def prestarted(module: str) -> Iterator[None]:
+    """It imports meanwhile, and the first `spawn` inside gives it its orders."""
+    _prestarted[module] = _start(module)
+    try:
+        yield
+    finally:
+        if unused := _prestarted.pop(module, None):
+            with unused:
+                unused.kill()
+
+
+def _start(
     module: str,
-    orders: dict[str, Any],
     stderr: int | None = None,
     inherit: tuple[int, ...] = (),
     under: tuple[str, ...] = (),
@@ -29,14 +49,12 @@ def spawn(
     # The child finds the packages that this process does, and not the files beside its script.
     beside = "" if sys.flags.safe_path else sys.path[0]
     path = [folder for folder in sys.path if folder and folder != beside]
-    environment = {
-        _ORDERS: json.dumps(orders | {"parent": os.getpid()}),
-        "PYTHONPATH": os.pathsep.join([*path, *filter(None, [os.environ.get("PYTHONPATH")])]),
-    }
+    environment = {key: value for key, value in os.environ.items() if key != "NOTIFY_SOCKET"}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [*path, os.environ.get("PYTHONPATH")]))
     return subprocess.Popen(
         [*under, sys.executable, "-P", "-Wignore::ResourceWarning", "-m", module],
-        env={k: v for k, v in os.environ.items() if k != "NOTIFY_SOCKET"} | environment,
-        stdin=subprocess.DEVNULL,
+        env=environment,
+        stdin=subprocess.PIPE,
         stdout=stderr if under else subprocess.DEVNULL,
         stderr=stderr,
         pass_fds=inherit,
@@ -45,7 +63,9 @@ def spawn(
 
 
 def take_orders() -> dict[str, Any]:
-    orders: dict[str, Any] = json.loads(os.environ.pop(_ORDERS))
+    if not (line := sys.stdin.buffer.readline()).endswith(b"\n"):  # the parent has died
+        sys.exit()
+    orders: dict[str, Any] = json.loads(line)
     return orders
 
 

@@ -1,6 +1,5 @@
 """The commands."""
 
-import logging
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,6 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option, Typer
 
 from gpusched.config import read_config
+from gpusched.daemon.starting import start_daemon
 from gpusched_cli import checking, jobs, keys, watching
 from gpusched_cli.terminal import errors_as_messages, say, say_json
 
@@ -36,12 +36,8 @@ def _options(defines: list[str] | None, flags: list[str] | None) -> list[str]:
 
 
 def _serve(path: Path | None, ray: dict[str, Any] | None = None) -> None:
-    from gpusched.daemon.server import Daemon
-    from gpusched.daemon.systemd import set_up_logging
-
-    set_up_logging(logging.INFO)
     with errors_as_messages():
-        Daemon(partial(read_config, path, ray), is_service=True).serve()
+        start_daemon(partial(read_config, path, ray), is_service=True).serve()
 
 
 @app.command()

@@ -1,7 +1,6 @@
 """The daemon: feeds the scheduler its events, carries out its actions, and starts and stops."""
 
 import os
-import resource
 import signal
 from collections.abc import Callable
 from functools import partial
@@ -38,9 +37,6 @@ _LOSSES = (events.ContextLost, events.WorkerLost, events.ClientLeft)
 
 class Daemon:
     def __init__(self, read_config: Callable[[], Config], is_service: bool) -> None:
-        """One that is no service is a program's private daemon."""
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         self._read_config, self.is_service = read_config, is_service
         self.config = config = read_config()
         self.address = config.address or _default_address()

@@ -49,9 +49,9 @@ class ContextProcess:
         self.process = spawn(
             "gpusched_worker.context",
             orders | shared | {"is_wrapped": self.is_wrapped},
-            self._stderr,
-            (*shared.values(),),
-            under,
+            stderr=self._stderr,
+            inherit=(*shared.values(),),
+            under=under,
         )
         self.exited = pidfd_open(self.process.pid)
         self.stops: dict[int, float] = {}  # how long each cancelled run may still take

@@ -11,8 +11,12 @@ from gpusched.protocol.kernels import MAX_SOURCE_BYTES, Source, check_size, too_
 PathLike = str | os.PathLike[str]
 _TEXT_NAME = "source.cu"
 _BINARY_SUFFIXES = (".ptx", ".cubin", ".fatbin")
-_SUFFIXES = (".cu", ".cuh", ".h", ".hpp", ".cpp", *_BINARY_SUFFIXES)
-_INCLUDE = re.compile(r'^([ \t]*#[ \t]*include[ \t]*)(?:"([^"\n]+)"|<([^>\n]+)>)', re.MULTILINE)
+_SUFFIXES = (".cu", ".cuh", ".h", ".hpp", ".cpp", ".cc", ".cxx", ".c", *_BINARY_SUFFIXES)
+_INCLUDE = re.compile(
+    r"""((?:^|\*/)[ \t]*\#[ \t]*include[ \t]*|__has_include[ \t(]+)(?:"([^"\n]+)"|<([^>\n]+)>)""",
+    re.MULTILINE,
+)
+_NO_TEXT = re.compile("[\0\ud800-\udfff]")
 _PTX = re.compile(r"^[ \t]*\.version[ \t]+\d", re.MULTILINE)
 
 
@@ -24,6 +28,9 @@ def read_source(
     signature: str | None,
 ) -> Source:
     flags = options.split() if isinstance(options, str) else [str(option) for option in options]
+    while "-I" in flags[:-1]:
+        at = flags.index("-I")
+        flags[at : at + 2] = [f"-I{flags[at + 1]}"]
     folders = [include_dirs] if isinstance(include_dirs, str | os.PathLike) else [*include_dirs]
     folders += [flag[2:] for flag in flags if flag.startswith("-I")]
     kept_flags = tuple(flag for flag in flags if not flag.startswith("-I"))
@@ -43,7 +50,7 @@ def read_source(
 def _content(source: PathLike | bytes) -> tuple[str, str | bytes]:
     if isinstance(source, bytes):
         return "the binary", source or b"\0"
-    if isinstance(source, str) and ("\n" in source or not source.endswith(_SUFFIXES)):
+    if isinstance(source, str) and ("\n" in source or not source.lower().endswith(_SUFFIXES)):
         if _PTX.search(source) and "__global__" not in source:
             return "the PTX", source.encode()
         return _TEXT_NAME, _clean(_TEXT_NAME, source)
@@ -54,6 +61,8 @@ def _content(source: PathLike | bytes) -> tuple[str, str | bytes]:
 
 
 def _read(path: Path) -> bytes:
+    if _NO_TEXT.search(str(path)):
+        raise CompileError(f"The path {str(path)!a} is not UTF-8 text. Rename it.")
     try:
         with path.open("rb") as file:
             return file.read(MAX_SOURCE_BYTES + 1)
@@ -69,7 +78,7 @@ def _clean(path: str, text: str) -> str:
     if len(text) > MAX_SOURCE_BYTES:
         raise too_large(path)
     # Guessing is no remedy: a Shift-JIS comment can end in a backslash that hides the next line.
-    if foreign := re.search("[\0\ud800-\udfff]", text):
+    if foreign := _NO_TEXT.search(text):
         line = text.count("\n", 0, foreign.start()) + 1
         raise CompileError(
             f"{path}({line}): this is not UTF-8 text. If its encoding is UTF-16, Shift-JIS or "
@@ -86,22 +95,22 @@ def _with_headers(main: str, text: str, include_dirs: list[PathLike]) -> dict[st
             raise CompileError(f"The include folder {folder} does not exist.")
     # The daemon has NVIDIA's headers in the version that fits its compiler.
     folders = [folder for folder in folders if not (folder / "cuda_runtime.h").exists()]
-    files, unscanned, size = {main: text}, [main], len(text)
+    files, unscanned, size = {main: text}, [(main, Path(main).parent)], len(text)
 
     def locate(directive: re.Match[str]) -> str:
         nonlocal size
-        beside = [Path(current).parent] if directive[2] else []
+        beside = [own_folder] if directive[2] else []
         for folder in beside + folders:
             if os.path.isfile(header := folder / (directive[2] or directive[3])):
                 if (path := os.path.realpath(header)) not in files:
-                    files[path] = _read_text(header)
-                    unscanned.append(path)
+                    files[path] = _read_text(Path(path))
+                    unscanned.append((path, header.parent))  # which for a link is not its target's
                     if (size := size + len(files[path])) > MAX_SOURCE_BYTES:
                         raise too_large(main)
                 return f'{directive[1]}"{path}"'
         return directive[0]
 
     while unscanned:
-        current = unscanned.pop()
+        current, own_folder = unscanned.pop()
         files[current] = _INCLUDE.sub(locate, files[current])
     return files

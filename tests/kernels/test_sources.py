@@ -175,7 +175,7 @@ def test_what_cannot_compile_says_why(client, source, keywords, cause):
         client.kernel(source, **keywords)
 
 
-@pytest.mark.parametrize("guard", ["1", "!defined(__NVCC__) && !defined(__CUDACC_VER_MAJOR__)"])
+@pytest.mark.parametrize("guard", ["1", "defined(__GXX_ABI_VERSION)"])
 def test_a_source_cannot_read_a_file_that_was_not_sent(cpu_client, tmp_path, guard):
     from gpusched.sandbox import is_available
 

@@ -29,6 +29,7 @@ class At(IntEnum):
     NAME = 0x03
     SIZE = 0x0B
     BITS = 0x0D
+    VALUE = 0x1C
     UPPER_BOUND = 0x2F
     ORIGIN = 0x31
     COUNT = 0x37

@@ -4,11 +4,13 @@ Lines and columns stay where they were, so the compiler's messages fit the user'
 """
 
 import re
-from bisect import bisect
+from bisect import bisect, insort
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from gpusched.protocol.kernels import Source
+from gpusched_worker.compiler.fragments import inner_includes, with_includes
+from gpusched_worker.compiler.macros import STRUCTURAL, Macros
 from gpusched_worker.compiler.scanner import KEYWORDS, Declaration, scan
 
 _FOR_DEVICE = {"__global__", "__device__", "__constant__", "__shared__", "__managed__"}
@@ -21,18 +23,26 @@ _HOST_NAMESPACES = {"chrono", "filesystem", "literals", "chrono_literals", "plac
 class Program:
     def __init__(self, source: Source) -> None:
         self._files = source.files
-        self._scanned = {path: scan(text) for path, text in source.files.items()}
+        macros = Macros(source)
+        self._macros, self._expanded = macros.words, macros.expanded
+        self._scanned = {path: scan(text, macros) for path, text in source.files.items()}
         self._declarations = [d for file in self._scanned.values() for d in file.declarations]
         self._namespaces = _LIBRARY_NAMESPACES.union(
             *(f.namespaces for f in self._scanned.values())
         )
-        self._macros: dict[str, set[str]] = defaultdict(set)
+        self._namespaces -= _HOST_NAMESPACES
+        for alias in (d.tokens for d in self._declarations if d.tokens[0].text == "namespace"):
+            if len(alias) > 3 and alias[-2].text in self._namespaces:
+                self._namespaces.add(alias[1].text)
+        self._fragments: dict[str, set[str]] = {}  # which stay whole, with their words
         for file in self._scanned.values():
-            for name, words in file.macros.items():
-                self._macros[name] |= words
-        for option in source.options:
-            if define := re.match(r"-D(\w+)=(.*)", option):
-                self._macros[define[1]].update(re.findall(r"\w+", define[2]))
+            for around, path, directive in inner_includes(file):
+                insort(file.left_out, directive, key=lambda token: token.start)
+                for each in with_includes(path, self._scanned):
+                    if each not in self._fragments:
+                        self._fragments[each] = set(re.findall(r"\w+", source.files[each]))
+                    if around.is_type:  # they may be an enum's names
+                        around.names |= self._fragments[each]
 
     def templates(self) -> list[str]:
         """The kernels that are templates."""
@@ -45,7 +55,9 @@ class Program:
         files = {}
         for path, file in self._scanned.items():
             characters = list(self._files[path])
-            for declaration in self._dropped(file.declarations, kept):
+            for declaration in self._dropped(
+                [] if path in self._fragments else file.declarations, kept
+            ):
                 first, last = (
                     bisect(file.left_out, declaration.tokens[end].start, key=lambda t: t.start)
                     for end in (0, -1)
@@ -54,14 +66,6 @@ class Program:
                     characters[start : start + len(text)] = re.sub(r"[^\n]", " ", text)
             files[path] = "".join(characters)
         return files
-
-    def _expanded(self, words: Iterable[str], known: set[str] | None = None) -> set[str]:
-        """The words, and those of the macros among them, that are not `known` already."""
-        found, fresh = set[str](), set(words)
-        while fresh := fresh - found - (known or set()):
-            found |= fresh
-            fresh = set().union(*(self._macros[word] for word in fresh & self._macros.keys()))
-        return found
 
     def _is_kernel(self, declaration: Declaration) -> bool:
         return "__global__" in self._expanded(declaration.head)
@@ -82,12 +86,14 @@ class Program:
 
     def _is_for_host(self, declaration: Declaration) -> bool:
         head = self._expanded(declaration.head)
+        if STRUCTURAL in head and not declaration.function:
+            return False
         if self._is_generated(declaration):
             return not head & (_FOR_DEVICE | _NO_STORAGE | {"struct", "class", "enum"})
         if declaration.function:
             return self._is_host_function(declaration) and "const" not in declaration.tokens[0]
         if "using" in head and "namespace" in head:
-            return declaration.tokens[-2].text not in self._namespaces - _HOST_NAMESPACES
+            return declaration.tokens[-2].text not in self._namespaces
         return not declaration.is_type and not head & (_FOR_DEVICE | _NO_STORAGE)
 
     def _is_root(self, declaration: Declaration, every_kernel: bool) -> bool:
@@ -99,6 +105,7 @@ class Program:
             return every_kernel
         is_variable = not declaration.function and not declaration.is_type
         implicit = declaration.function == "operator" or {"using", "namespace"} <= head
+        implicit |= STRUCTURAL in head and not declaration.function
         return implicit or (is_variable and bool(head & _FOR_DEVICE))
 
     def _reach(self, kernel: str | None) -> set[Declaration]:
@@ -110,7 +117,7 @@ class Program:
         kept: set[Declaration] = set()
         seen: set[str] = set()
         fresh = {d for d in candidates if self._is_root(d, kernel is None)}
-        words = set(re.findall(r"\w+", kernel or ""))
+        words = set(re.findall(r"\w+", kernel or "")).union(*self._fragments.values())
         while fresh or words:
             kept |= fresh
             for declaration in fresh:

@@ -5,22 +5,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-_COMMENT = r"//(?:\\\n|[^\n])*+|/\*.*?(?:\*/|\Z)"
-_STRING = r'"(?:\\.|[^"\\\n])*+"?'
-_TOKEN = re.compile(
-    rf"""(?P<comment>{_COMMENT})
-    |(?P<directive>\#(?:\\\n|{_COMMENT}|{_STRING}|[^\n])*+)
-    |R"(?P<fence>[^(\s]{{0,16}})\(.*?(?:\)(?P=fence)"|\Z)
-    |{_STRING}|'(?:\\.|[^'\\\n])*+'?|\d[\w.']*+|\w++|::|<<<|\S""",
-    re.VERBOSE | re.DOTALL,
-)
-_DEFINE = re.compile(r"#\s*define\s+(\w+)(.*)", re.DOTALL)
+from gpusched_worker.compiler.macros import Macros
+from gpusched_worker.compiler.tokens import TOKEN
+
+_INCLUDE = re.compile(r'#\s*include\s*"([^"\n]+)"')
 _BRANCH = re.compile(r"#\s*(if|el|endif)(\s+0\b)?")
 _TYPE_KEYWORDS = {"struct", "class", "union", "enum"}
 KEYWORDS = {*_TYPE_KEYWORDS, "template", "typedef", "const", "int", "void"}
-_ATTRIBUTES = {
+_ATTRIBUTES = {  # words that take brackets and name no function
     *("__launch_bounds__", "__align__", "__attribute__", "__declspec", "__cluster_dims__"),
-    *("__maxnreg__", "alignas", "decltype", "noexcept", "throw"),
+    *("__maxnreg__", "__builtin_align__", "__typeof__", "__typeof", "typeof", "_Alignas"),
+    *("alignas", "decltype", "noexcept", "throw"),
 }
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 MAX_NESTING = 64
@@ -45,34 +40,27 @@ class Declaration:
 @dataclass
 class ScannedFile:
     declarations: list[Declaration]
-    macros: dict[str, set[str]]  # the words of each macro's definitions
     namespaces: set[str]
     left_out: list[Token]  # see `_code`
+    includes: list[tuple[str, Token]]  # each file, with its directive
 
 
-def scan(text: str) -> ScannedFile:
-    scanned = ScannedFile([], {}, set(), [])
+def scan(text: str, macros: Macros) -> ScannedFile:
+    scanned = ScannedFile([], set(), [], [])
     tokens = list(_code(text, scanned))
-    scanned.declarations = list(_Splitter(text, tokens, scanned).split(0, len(tokens), "", 0))
+    splitter = _Splitter(text, tokens, scanned, macros)
+    scanned.declarations = list(splitter.split(0, len(tokens), "", 0))
     return scanned
-
-
-def has_token(text: str, pattern: str) -> bool:
-    """Outside comments, strings and directives."""
-    wanted = re.compile(pattern)
-    return bool(wanted.search(text)) and any(wanted.fullmatch(t[0]) for t in _TOKEN.finditer(text))
 
 
 def _code(text: str, scanned: ScannedFile) -> Iterator[Token]:
     """Leaves out `#if 0`, and the later branches of an `#if` whose first one opens a bracket."""
     depth, branches, hidden = 0, list[int](), 0  # hidden: the level of `#if` being left out
-    for match in _TOKEN.finditer(text):
+    for match in TOKEN.finditer(text):
         word = match[0]
         if match["directive"]:
-            if define := _DEFINE.match(word):
-                scanned.macros.setdefault(define[1], set()).update(
-                    re.findall(rf"{_STRING}|\w+|##", define[2])
-                )
+            if include := _INCLUDE.match(word):
+                scanned.includes.append((include[1], Token(include[0], match.start())))
             elif branch := _BRANCH.match(word):
                 if branch[1] == "if":
                     branches.append(depth)
@@ -90,8 +78,10 @@ def _code(text: str, scanned: ScannedFile) -> Iterator[Token]:
 
 
 class _Splitter:
-    def __init__(self, text: str, tokens: list[Token], scanned: ScannedFile) -> None:
-        self.text, self.tokens, self.scanned = text, tokens, scanned
+    def __init__(
+        self, text: str, tokens: list[Token], scanned: ScannedFile, macros: Macros
+    ) -> None:
+        self.text, self.tokens, self.scanned, self.macros = text, tokens, scanned, macros
         self.words = [token.text for token in tokens] + ["", "", ""]
         self.partner: dict[int, int] = {}
         opened: list[int] = []
@@ -135,6 +125,9 @@ class _Splitter:
 
     def _declaration(self, start: int, end: int, nesting: int) -> Declaration:
         found, words, index = Declaration([]), self.words, start
+        if (last := self._end_of_macro(start)) is not None:
+            names = {word for word in words[start : last + 1] if word.isidentifier()} - KEYWORDS
+            return Declaration(self.tokens[start : min(last + 1, end)], names, {words[start]})
         angles, assigned = 0, False
         while index < end and (word := words[index]) != ";":
             previous, closer = words[index - 1], self.partner.get(index, index)
@@ -155,14 +148,10 @@ class _Splitter:
                     for member in found.members:
                         found.names |= member.names if "friend" in member.head else set()
             elif word == "(" and not assigned and not found.function:
-                if index == start + 1 and self._is_macro_call(start, closer):
-                    found.names.update(words[index + 1 : closer])
-                    index = closer
-                    break
                 if words[index + 1] in "*&":  # a pointer to a function
                     found.names.update(words[index + 1 : closer])
                     assigned = True
-                elif previous not in _ATTRIBUTES and not self._is_attribute_macro(previous):
+                elif not self._is_attribute(previous):
                     found.function = self._name_before(index)
             elif word in ("=", ",") and not found.function:
                 assigned = word == "="
@@ -188,13 +177,16 @@ class _Splitter:
                 return word
         return "?"
 
-    def _is_attribute_macro(self, word: str) -> bool:
-        words = self.scanned.macros.get(word, set())
-        return bool(words & _ATTRIBUTES)
+    def _is_attribute(self, word: str) -> bool:
+        return not _ATTRIBUTES.isdisjoint((word, *self.macros.words.get(word, ())))
 
-    def _is_macro_call(self, start: int, closer: int) -> bool:
-        """`DEFINE_THING(x)` alone on its line, with no semicolon to end it."""
-        if not self.words[start].isupper() or closer + 1 >= len(self.tokens):
-            return False
-        gap = self.text[self.tokens[closer].start : self.tokens[closer + 1].start]
-        return "\n" in gap and self.words[closer + 1] not in ("{", ":", ";")
+    def _end_of_macro(self, start: int) -> int | None:
+        """Where one stands for whole declarations, with no semicolon to end it."""
+        word, has_arguments = self.words[start], self.words[start + 1] == "("
+        end = self.partner.get(start + 1, start) if has_arguments else start
+        if word in self.macros.whole:
+            return end + (self.words[end + 1] == ";")
+        if self.words[end + 1] in ("{", ":", ";", ""):
+            return None
+        gap = self.text[self.tokens[end].start : self.tokens[end + 1].start]
+        return end if has_arguments and word.isupper() and "\n" in gap else None

@@ -90,7 +90,7 @@ class Compiler:
             return binary
         named = replace(source, kernel=source.kernel or binary.info.name)
         pruned = Program(source).pruned(named.kernel)
-        versions = [pruned] if pruned == unit.files else [pruned, unit.files]
+        versions = [pruned] if pruned == unit.files else [unit.files, pruned]
         return cpu_build.build(named, versions, binary.info, unit.ptx.reach(symbol))
 
 

@@ -56,7 +56,9 @@ class DebugInfo:
                     _ENCODINGS.get(entry.attributes[At.ENCODING], Kind.UINT), entry.name, size
                 )
             case Tag.ENUM:
-                return Type(Kind.ENUM, demangled(entry.name), size)
+                values = (each.attributes.get(At.VALUE, 0) for each in entry.children)
+                is_unsigned = size < 8 and any(value >> 8 * size - 1 == 1 for value in values)
+                return Type(Kind.UINT if is_unsigned else Kind.ENUM, demangled(entry.name), size)
             case Tag.VOLATILE | Tag.RESTRICT:
                 return self._type_of(entry, within)
             case Tag.CONST:
@@ -87,7 +89,7 @@ class DebugInfo:
         name = demangled(entry.name)
         if name in _NUMBER_CLASSES:
             return Type(_NUMBER_CLASSES[name], name, 2)
-        if size and _COMPLEX.fullmatch(name):
+        if size in (8, 16) and _COMPLEX.fullmatch(name):
             return Type(Kind.COMPLEX, name, size)
         fields: list[Field] = []
         for member in entry.children:
@@ -119,6 +121,6 @@ def _as_const(held: Type) -> Type:
 def _renamed(held: Type, name: str) -> Type:
     if name in ("cudaTextureObject_t", "CUtexObject"):
         return Type(Kind.TEXTURE, name, held.size)
-    if _COMPLEX.fullmatch(name):
+    if held.size in (8, 16) and _COMPLEX.fullmatch(name):
         return Type(Kind.COMPLEX, name, held.size)
     return replace(held, name=name)

@@ -28,14 +28,15 @@ _FOR_HOST_CODE = re.compile(
     r"""(alloca|conio|direct|dirent|dlfcn|err|fcntl|getopt|io|libgen|malloc|memory|mpi|omp|png
     |pthread|Python|sched|semaphore|strings|tchar|unistd|[wW]indows
     |cuda|cudaE?GL|cuda_(runtime|runtime_api|profiler_api|e?gl_interop)|device_(launch_parameters|functions)
-    |(math|device_atomic)_functions|sm_\d+_\w+|cublas\w*|cudnn\w*|cufft\w*|cusolver\w*|cusparse\w*
-    |nccl|npp\w*|nvml|nvrtc|nvToolsExt\w*)\.h
+    |(math|device_atomic)_functions|sm_\d+_\w+|cu(blas|sparse)(_v2|_api|Lt|Xt)?|cufft(Xt|w)?
+    |cudnn(_(adv|backend|cnn|frontend|graph|ops|version)\w*)?|cusolver([A-Z]\w+|_common)
+    |nccl|npp([is](_\w+)?|core|defs)?|nvml|nvrtc|nvToolsExt\w*)\.h
     |(arpa|ATen|bits|boost|c10|EGL|GL|GLES\d?|GLFW|gtest|netinet|nvtx3|opencv2?|pybind11|sys|torch
     |vulkan|X11)/.*
     |thrust/(?!complex\.h|pair\.h|tuple\.h|functional\.h|swap\.h).*|cub/device/.*""",
     re.VERBOSE,
 )
-INCLUDE = re.compile(r'(#[ \t]*include[ \t]*)[<"]([^<>"\n]+)[>"]')
+INCLUDE = re.compile(r'(#[ \t]*include[ \t]*|__has_include[ \t(]+)[<"]([^<>"\n]+)[>"]')
 
 
 @cache

@@ -11,8 +11,8 @@ from gpusched_worker.compiler.cubin import Cubin, Global
 from gpusched_worker.compiler.names import demangled, kernel_name
 from gpusched_worker.compiler.prune import Program
 from gpusched_worker.compiler.ptx import Ptx
-from gpusched_worker.compiler.scanner import has_token
 from gpusched_worker.compiler.signature import DebugInfo
+from gpusched_worker.compiler.tokens import has_token
 
 _NAME_FILE = "__nv_name_map"  # where NVRTC places its complaints about the kernel's name
 _DEVICE_RUNTIME = (
@@ -31,6 +31,8 @@ class Unit:
     debug: DebugInfo
 
     def describe(self, symbol: str) -> KernelInfo:
+        if symbol not in self.ptx.entries:
+            raise CompileError(f"{demangled(symbol)} is no __global__ function.")
         name, code = kernel_name(symbol), self.ptx.reach(symbol)
         declared, placed = self.debug.parameters(symbol), self.cubin.parameters(symbol)
         if [held.size for _, held in declared] != [size for _, size in placed]:
@@ -95,7 +97,10 @@ def listing(kernels: list[str], templates: list[str]) -> str:
 
 def _with_advice(log: str) -> str:
     if "could not open source file" in log or "cannot open source file" in log:
-        return f"{log}\nGive the folder that holds the header in include_dirs."
+        return (
+            f"{log}\nGive the folder that holds the header in include_dirs. A folder that also "
+            "holds cuda_runtime.h is taken for NVIDIA's, and left out."
+        )
     return log
 
 

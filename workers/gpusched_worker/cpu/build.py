@@ -11,14 +11,15 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from gpusched.errors import CompileError
-from gpusched.protocol.kernels import Binary, KernelInfo, Source
+from gpusched.protocol.kernels import Binary, KernelInfo, Kind, Source, Type
 from gpusched.sandbox import confine_thread
-from gpusched_worker.compiler import toolkit
+from gpusched_worker.compiler import nvrtc, toolkit
 from gpusched_worker.compiler.ptx import KernelCode
-from gpusched_worker.compiler.scanner import has_token
+from gpusched_worker.compiler.tokens import has_token
 
 _OWN_HEADERS = Path(__file__).parent / "include"
 _SYSTEM = ("/usr", "/lib", "/lib64", "/bin", "/etc/ld.so.cache")
+_OTHER_TYPES = "a parameter whose type has another size for g++ than for a card"
 _FLAGS = (
     *("-std=gnu++17", "-O2", "-shared", "-fPIC", "-fwhole-program", "-w", "-fpermissive", "-pipe"),
     *("-fno-strict-aliasing", "-fwrapv", "-fno-math-errno", "-fsigned-char"),
@@ -40,6 +41,9 @@ _REWRITES = (
     (r"\b(?:asm|__asm__|__asm)\b(\s*)(?:volatile|__volatile__)?(\s*)\(", r"GPUSCHED_PTX\1\2("),
     (r"\b__CUDA_ARCH__\b", "GPUSCHED_ARCH"),  # NVIDIA's headers must see a host compile
     (r"\b__CUDACC(_RTC)?__\b", "GPUSCHED_ARCH"),
+    (r"\b__CUDACC_VER_(MAJOR|MINOR)__\b", r"GPUSCHED_\1"),
+    (r"\b__(GNUC|GNUG|linux|unix|x86_64|amd64|aarch64|SSE\w*|ARM_NEON)__\b", r"GPUSCHED_NO_\1"),
+    (r"\b(u?int)_fast(16|32)_t\b", r"\1\2_t"),  # as wide as on a card
     (r"\bclock(?=\s*\(\s*\))", "clock64"),  # the C library's counts something else
     (r"\b__noinline__\b", "__attribute__((noinline))"),  # the standard library uses this word
     (r"\btypedef[ \t]+(?:unsigned |signed )?long long(?: int)?[ \t]+u?int64_t[ \t]*;", ""),
@@ -60,22 +64,20 @@ def fingerprint() -> tuple[str, int]:
 def build(
     source: Source, versions: list[dict[str, str]], info: KernelInfo, code: KernelCode
 ) -> Binary:
-    """`versions` holds the source's files in the forms to try, best first."""
-    if unfaithful := _unfaithful(info, code, "\n".join(versions[0].values())):
+    """`versions` holds the source's files in the forms to try, the most pruned last."""
+    if unfaithful := _unfaithful(info, code, "\n".join(versions[-1].values())):
         raise CompileError(f"The CPU device cannot run {info.name}: it uses {unfaithful}.")
     info = replace(info, variables=tuple(v for v in info.variables if "(" not in v.name))
-    errors = []
     for files in versions:
         with tempfile.TemporaryDirectory(prefix="gpusched-") as folder:
             _write(Path(folder), replace(source, files=files), info)
             if not (error := _compile(folder, source)):
                 return Binary(info, "gpusched_launch", Path(folder, "kernel.so").read_bytes())
-        errors.append(error)
-    if "inline PTX" in errors[0]:
-        raise CompileError(f"The CPU device cannot run {info.name}: it uses inline PTX.")
+    for known in ("inline PTX", _OTHER_TYPES):
+        if known in error:
+            raise CompileError(f"The CPU device cannot run {info.name}: it uses {known}.")
     raise CompileError(
-        f"The CPU device cannot run {info.name}: it uses something that only a card has.\n"
-        + errors[0]
+        f"The CPU device cannot run {info.name}: it uses something that only a card has.\n" + error
     )
 
 
@@ -105,16 +107,25 @@ def _write(folder: Path, source: Source, info: KernelInfo) -> None:
         quoted = path.replace("\\", "\\\\").replace('"', '\\"')
         (folder / local[path]).write_text(f'#line 1 "{quoted}"\n{text}\n')
     addresses = ", ".join(f"(void*)&{variable.name}" for variable in info.variables)
+    sizes = (size for field in info.parameters for size in _sizes(field.type))
     (folder / "main.cpp").write_text(
         f'#include <gpusched_cpu.h>\n#include "{local[source.path]}"\n'
         f"GPUSCHED_EXPORT(({source.kernel}), {addresses})\n"
+        f"static_assert(gpusched::has_sizes<{', '.join(map(str, sizes))}>(&({source.kernel})), "
+        f'"{_OTHER_TYPES}");\n'
     )
+
+
+def _sizes(held: Type) -> tuple[int, int]:
+    """Its own, and that of what it points to."""
+    return held.size, held.element.size if held.kind == Kind.POINTER and held.element else 0
 
 
 def _include(directive: re.Match[str], local: dict[str, str]) -> str:
     if directive[2] in local:
         return f'{directive[1]}"{local[directive[2]]}"'
-    return "" if toolkit.is_for_host_code(directive[2]) else directive[0]
+    is_skipped = directive[1].startswith("#") and toolkit.is_for_host_code(directive[2])
+    return "" if is_skipped else directive[0]
 
 
 def _compile(folder: str, source: Source) -> str:
@@ -124,6 +135,7 @@ def _compile(folder: str, source: Source) -> str:
         str(compiler),
         *_FLAGS,
         *(_CHECK_FLAGS if source.form == "checked" else ()),
+        *"-DGPUSCHED_MAJOR={} -DGPUSCHED_MINOR={}".format(*nvrtc.version()).split(),
         *(f"-I{path}" for path in headers),
         "main.cpp",
         "-okernel.so",

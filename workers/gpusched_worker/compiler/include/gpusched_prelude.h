@@ -11,6 +11,14 @@ typedef unsigned short uint16_t, ushort;
 typedef unsigned int uint32_t, uint;
 typedef unsigned long long uint64_t, uintptr_t;
 typedef unsigned long long CUdeviceptr, CUtexObject, CUsurfObject;
+typedef int8_t int_least8_t, int_fast8_t;
+typedef int16_t int_least16_t, int_fast16_t;
+typedef int32_t int_least32_t, int_fast32_t;
+typedef int64_t int_least64_t, int_fast64_t, intmax_t;
+typedef uint8_t uint_least8_t, uint_fast8_t;
+typedef uint16_t uint_least16_t, uint_fast16_t;
+typedef uint32_t uint_least32_t, uint_fast32_t;
+typedef uint64_t uint_least64_t, uint_fast64_t, uintmax_t;
 typedef long ssize_t;
 typedef unsigned long ulong;
 
@@ -57,6 +65,15 @@ typedef unsigned long ulong;
 #define FLT_MIN 0x1p-126f
 #define FLT_MAX 0x1.fffffep127f
 #define FLT_EPSILON 0x1p-23f
+#define FLT_RADIX 2
+#define FLT_DIG 6
+#define FLT_MANT_DIG 24
+#define FLT_MIN_EXP (-125)
+#define FLT_MAX_EXP 128
+#define DBL_DIG 15
+#define DBL_MANT_DIG 53
+#define DBL_MIN_EXP (-1021)
+#define DBL_MAX_EXP 1024
 #define DBL_MIN 0x1p-1022
 #define DBL_MAX 0x1.fffffffffffffp1023
 #define DBL_EPSILON 0x1p-52

@@ -30,6 +30,9 @@
 #include <vector_functions.hpp>
 
 #define GPUSCHED_ARCH 750
+#ifndef CUDA_VERSION
+#define CUDA_VERSION (GPUSCHED_MAJOR * 1000 + GPUSCHED_MINOR * 10)
+#endif
 #define GPUSCHED_PTX(...) gpusched_ptx()
 void gpusched_ptx() __attribute__((error("inline PTX")));
 
@@ -62,6 +65,22 @@ void call(void (*typed)(Parameters...)) {
 template <auto kernel>
 void thread_body() {
     call<kernel>(kernel);
+}
+
+template <class T, class = void>
+constexpr size_t pointee_size = 0;
+template <class T>
+constexpr size_t pointee_size<T*, std::enable_if_t<std::is_object_v<T> && sizeof(T)>> = sizeof(T);
+
+// The arguments are packed by NVRTC's types: each one's size, and its pointee's or 0.
+template <size_t... sizes, class... Parameters>
+constexpr bool has_sizes(void (*)(Parameters...)) {
+    const size_t packed[] = {sizes..., 0}, *next = packed;
+    auto fits = [&](size_t own, size_t pointee) {
+        next += 2;
+        return own == next[-2] && (!next[-1] || !pointee || pointee == next[-1]);
+    };
+    return (fits(sizeof(Parameters), pointee_size<Parameters>) && ...);
 }
 
 }  // namespace gpusched

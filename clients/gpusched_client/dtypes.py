@@ -1,5 +1,6 @@
 """Which NumPy arrays may stand for which C++ types."""
 
+from collections.abc import Sequence
 from math import prod
 from typing import Any, cast
 
@@ -71,6 +72,12 @@ def native(given: DType) -> DType:
     return given if given.isnative else given.newbyteorder("=")
 
 
+def is_misnamed(given: Sequence[str], declared: list[str]) -> bool:
+    """Neither by name nor by position would be safe: some names agree, in other places."""
+    is_moved = any(one != other and one in declared for one, other in zip(given, declared))  # noqa: B905
+    return is_moved and set(given) != set(declared)
+
+
 def laid_out(given: DType, held: Type) -> DType | None:
     """The given type with the C++ type's offsets and byte order, if its numbers are the same."""
     if given.shape:
@@ -88,7 +95,7 @@ def laid_out(given: DType, held: Type) -> DType | None:
     if not given.names:
         return native(given) if _same_number(given, held) else None
     declared = [field.name for field in held.fields]
-    if len(declared) != len(given.names):
+    if len(declared) != len(given.names) or is_misnamed(given.names, declared):
         return None
     by_name = set(declared) == set(given.names)
     order = [declared.index(name) if by_name else i for i, name in enumerate(given.names)]

@@ -61,7 +61,7 @@ def checked_shape(shape: Shape) -> tuple[int, ...]:
 def checked_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     try:
         known = np.dtype(dtype)
-    except TypeError as error:
+    except (TypeError, ValueError, SyntaxError) as error:
         raise ArgumentError(f"{dtype!r:.80} is no dtype: {error}.") from None
     if known.hasobject or not known.itemsize:
         raise ArgumentError(f"A kernel cannot use an array of {known}.")

@@ -9,7 +9,15 @@ from typing import Any
 import numpy as np
 
 from gpusched.protocol.kernels import Kind, Type
-from gpusched_client.dtypes import DType, Mismatch, device_dtype, dtype_of, innermost, laid_out
+from gpusched_client.dtypes import (
+    DType,
+    Mismatch,
+    device_dtype,
+    dtype_of,
+    innermost,
+    is_misnamed,
+    laid_out,
+)
 from gpusched_client.markers import Array
 
 # Writes a value at an offset of a block. It adds the arrays that it meets to the list.
@@ -43,7 +51,8 @@ def putter_for(held: Type, path: str, pointers: PointerPutters) -> Putter:
 def _unwrapped(value: Any) -> Any:
     if isinstance(value, Enum):
         return value.value
-    return value.item() if getattr(value, "shape", None) == () else value
+    is_scalar = getattr(value, "shape", None) == () and not getattr(value, "mask", False)
+    return value.item() if is_scalar else value
 
 
 def _integer(held: Type) -> Putter:
@@ -55,7 +64,11 @@ def _integer(held: Type) -> Putter:
     def put(value: Any, block: bytearray, at: int, uses: list[Any]) -> None:
         if type(value) is not int:
             value = _unwrapped(value)
-            if held.name == "char" and isinstance(value, str | bytes) and len(value) == 1:
+            if (
+                held.name in ("char", "const char")
+                and isinstance(value, str | bytes)
+                and len(value) == 1
+            ):
                 value = ord(value)
             if not isinstance(value, int):
                 raise Mismatch(f"got {shown(value)}, where it needs an integer")
@@ -73,6 +86,8 @@ def _real(held: Type) -> Putter:
 
     def put(value: Any, block: bytearray, at: int, uses: list[Any]) -> None:
         if type(value) is not float:
+            if is_complex and isinstance(value, tuple) and [*map(np.shape, value)] == [(), ()]:
+                value = complex(*from_numbers(value, np.dtype("f8")))
             value = _unwrapped(value)
             if not isinstance(value, (*_REALS, complex) if is_complex else _REALS):
                 raise Mismatch(f"got {shown(value)}, where it needs a number")
@@ -105,9 +120,12 @@ def _opaque(held: Type) -> Putter:
 def _c_array(held: Type, path: str, pointers: PointerPutters) -> Putter:
     element = held.element
     assert element is not None
+    has_pointers = any(leaf.kind == Kind.POINTER for *_, leaf in innermost(held).leaves("", 0))
 
     def put(value: Any, block: bytearray, at: int, uses: list[Any]) -> None:
-        if innermost(held).kind == Kind.POINTER:
+        if has_pointers and (
+            innermost(held).kind == Kind.POINTER or isinstance(value, list | tuple)
+        ):
             if not isinstance(value, list | tuple) or len(value) != held.count:
                 raise Mismatch(f"got {shown(value)}, where {path} needs a list of {held.count}")
             for index, item in enumerate(value):
@@ -125,6 +143,9 @@ def array_bytes(value: Any, held: Type) -> bytes:
     """Values for the C array `held`, however many they are."""
     element = innermost(held)
     array = from_list(value, element) if isinstance(value, list | tuple) else as_array(value)
+    axes = len(dtype_of(held).shape) - len(dtype_of(element).shape)
+    if array.ndim > 1 and array.shape[1:axes] != dtype_of(held).shape[1:axes]:
+        raise Mismatch(f"got shape {array.shape}, whose rows are not those of {held.name}")
     return array.astype(device_dtype(array.dtype, array.shape, element)).tobytes()
 
 
@@ -153,6 +174,8 @@ def _in_order(value: Any, held: Type, names: list[str]) -> Any:
     labels = getattr(value, "_fields", None) or getattr(
         getattr(value, "dtype", None), "names", None
     )
+    if labels and is_misnamed(labels, names):
+        raise Mismatch(f"got {', '.join(labels)}, where {held.name} has {', '.join(names)}")
     if labels and set(labels) == set(names):
         value = dict(zip(labels, value, strict=True))
     if isinstance(value, Mapping) and value.keys() == set(names):
@@ -225,6 +248,8 @@ def from_numbers(values: Any, dtype: DType) -> Array:
             given = np.asarray(values)
             if given.dtype.kind not in ("biufcO" if dtype.kind == "c" else "biufO"):
                 raise TypeError(f"they are {given.dtype}")
+            if given.dtype.hasobject and any(each is None for each in given.flat):
+                raise TypeError("one is None")
             array = np.array(values, dtype)
             if dtype.kind in "biu":
                 fits = given == array

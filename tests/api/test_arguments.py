@@ -306,3 +306,44 @@ def test_every_byte_of_a_small_array_goes_there_and_back(client, size):
         expected, result = x + y, launch(x, y, gs.out(size, np.int8), size)
         assert np.array_equal(y, expected)
         assert np.array_equal(result["z"], x)
+
+
+TABLE = """
+struct Point { float x, y, z; };
+struct Table { float rows[2][3]; };
+__constant__ float filter[3][3];
+__global__ void k(Table t, Point p, const float* x, float* o) {
+    *o = t.rows[1][0] + filter[1][0];
+}"""
+
+
+@pytest.mark.parametrize(
+    ("wrong", "cause"),
+    [
+        ({"t": ([[1, 2], [3, 4], [5, 6]],)}, r"shape \(3, 2\), whose rows"),
+        ({"p": np.zeros(1, [(name, "f4") for name in "yxw"])}, "got y, x, w, where Point has"),
+        ({"p": (1, 2, np.ma.masked)}, "field z"),
+        ({"x": [1, None]}, "one is None"),
+    ],
+)
+def test_values_that_would_land_in_the_wrong_places_are_refused(client, wrong, cause):
+    launch = client.kernel(TABLE)[1, 1]
+    right = {"t": ([[1, 2, 3], [4, 5, 6]],), "p": (1, 2, 3), "x": [1], "o": gs.out(1)}
+    assert launch.options(constants={"filter": [[0, 0, 0], [3, 0, 0]]})(**right)["o"] == 7
+    with pytest.raises(gs.ArgumentError, match="whose rows"):
+        launch.options(constants={"filter": [[1, 2], [3, 4]]})
+    with pytest.raises(gs.ArgumentError, match=cause):
+        launch(**right | wrong)
+
+
+def test_an_enum_keeps_its_sign(client):
+    source = """enum class Up : unsigned char { A = 200 }; enum class Down : signed char { A = -3 };
+    __global__ void k(const Up* u, Down d, Up* up, Down* down) { *up = *u, *down = d; }"""
+    result = client.kernel(source)[1, 1]([200], -3, gs.out(1), gs.out(1))
+    assert (result["up"][0], result["down"][0]) == (200, -3)
+
+
+def test_structs_within_a_struct_bring_their_arrays(client):
+    source = """struct View { const int* p; int n; }; struct Views { View v[2]; };
+    __global__ void k(Views s, int* o) { *o = s.v[1].p[s.v[1].n]; }"""
+    assert client.kernel(source)[1, 1](([([1], 0), ([2, 7], 1)],), gs.out(1))["o"] == 7

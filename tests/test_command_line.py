@@ -1,9 +1,11 @@
+import errno
 import json
 
 import numpy as np
 import pytest
 
 import gpusched as gs
+from gpusched_cli.saving import replacing
 from support import HUNGRY, SAXPY, command
 
 GREY = """
@@ -55,6 +57,35 @@ def test_run_reads_and_writes_npy_files(run, tmp_path):
     assert np.load(tmp_path / "y.npy").max() == 10
 
 
+PLANE = """#include <cuda_bf16.h>
+__global__ void plane(const __nv_bfloat16* a, __nv_bfloat16* b, int* c) {
+    if (!threadIdx.x && !threadIdx.y) *b = *a;
+}"""
+
+
+def test_run_loses_no_output_and_guesses_no_axes(run, tmp_path):
+    (tmp_path / "a.cu").write_text(PLANE)
+    np.save(tmp_path / "b.out.npy", np.float32([1.5]))
+    words = "plane", "a=b.out.npy", "b=out:1", "c=out:1"
+    assert "along 2 axes" in run(*words).stderr
+    assert "b and c would both" in run(*words, "--save", "c=./b.out.npy").stderr
+    assert not run(*words, "--over", "1x1").returncode
+    assert np.load(tmp_path / "b.out.npy").tolist() == [1.5]
+
+
+def test_a_save_that_fails_leaves_the_old_file(tmp_path):
+    (path := tmp_path / "kept.npy").write_text("old")
+
+    def fill_the_disk():
+        with replacing(path) as file:
+            file.write(b"half")
+            raise OSError(errno.ENOSPC, "No space left")
+
+    with pytest.raises(gs.Error, match="No space left"):
+        fill_the_disk()
+    assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
+
+
 def test_what_a_kernel_prints_stays_text(run):
     assert run("talk", "--over", "1").stdout.startswith("\\x1b[2Jhi\n")
 
@@ -68,7 +99,11 @@ def test_what_a_kernel_prints_stays_text(run):
         (["a=2", "x=x.npy", "y=out:1", "n=6"], "Give --over"),
         (["a=2", "x=x.npy"], "none for y, n"),
         (["--save", "x=z.npy"], "no output"),
+        (["--save", "n=z.npy"], "no output"),
         (["--save", "y=no/folder/z.npy"], "cannot be written"),
+        (["--save", "y=x.npy/z.npy"], "cannot be written"),
+        (["a=2", "x=[1,2,3]", "y=out:1", "n=3"], "Give --over"),
+        (["y=out:1:,"], "no dtype"),
     ],
 )
 def test_run_explains_bad_input(run, words, cause):

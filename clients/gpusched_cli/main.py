@@ -119,7 +119,7 @@ def run(
         compiled = client.kernel(
             file, kernel, options=options, include_dirs=includes or (), signature=signature
         )
-        values = running.read_values(arguments or [])
+        values = running.read_arguments(compiled, arguments or [])
         paths = running.output_paths(compiled, save or [])
         launch = running.size(compiled, values, over, grid, block, shared)
         result = (

@@ -10,8 +10,11 @@ from typing import Any
 import numpy as np
 
 import gpusched_client as gs
+from gpusched.protocol.kernels import Kind, Type
 from gpusched_cli.options import running_daemon
+from gpusched_cli.saving import replacing, write_array
 from gpusched_cli.terminal import say
+from gpusched_client.dtypes import dtype_of
 from gpusched_client.markers import Out
 
 _WORDS = {
@@ -57,7 +60,7 @@ def _value(name: str, text: str) -> Any:
         return gs.out(_numbers(shape), dtype or None)
     if text.endswith(".npy"):
         try:
-            with Path(text).expanduser().open("rb") as file:
+            with open(os.path.expanduser(text), "rb") as file:
                 return np.lib.format.read_array(file)
         except FileNotFoundError:
             advice = f"For an output, write {name}=out:SHAPE --save {name}={text}"
@@ -72,19 +75,53 @@ def _value(name: str, text: str) -> Any:
         ) from None
 
 
+def _pointees(kernel: gs.Kernel) -> dict[str, Type]:
+    leaves = kernel.info.leaves()
+    return {name: t.element for name, _, t in leaves if t.kind == Kind.POINTER and t.element}
+
+
+def _is_written(pointee: Type) -> bool:
+    return not (
+        pointee.element if pointee.kind == Kind.POINTER and pointee.element else pointee
+    ).const
+
+
+def read_arguments(kernel: gs.Kernel, words: list[str]) -> dict[str, Any]:
+    """float32 stands for bfloat16, as it does in the files that are saved."""
+    values = read_values(words)
+    for name, pointee in _pointees(kernel).items():
+        if pointee.kind == Kind.BFLOAT16 and getattr(values.get(name), "dtype", None) == "f4":
+            values[name] = values[name].astype(dtype_of(pointee))
+    return values
+
+
 def output_paths(kernel: gs.Kernel, words: list[str]) -> dict[str, Path]:
     """Checked before the kernel runs, so that its work is not lost."""
-    paths = {name: Path(text).expanduser() for name, text in _pairs(words).items()}
-    pointees = dict(
-        zip(kernel.binder.names, (f.type.element for f in kernel.info.parameters), strict=True)
-    )
-    for name, path in paths.items():
-        if name not in pointees or (pointees[name] and pointees[name].const):  # type: ignore[union-attr]
+    outputs = [name for name, pointee in _pointees(kernel).items() if _is_written(pointee)]
+    untyped = [name for name, _, held in kernel.info.leaves() if held.kind == Kind.OPAQUE]
+    paths = {name: Path(f"{name}.out.npy") for name in outputs}
+    for name, text in _pairs(words).items():
+        if name not in outputs + untyped:
             raise gs.ArgumentError(
                 f"--save names {name}, which is no output of {kernel.info.signature}."
             )
-        if path.is_dir() or not os.access(path.parent, os.W_OK):
-            raise gs.ArgumentError(f"{path} cannot be written.")
+        paths[name] = Path(os.path.expanduser(text))
+    taken: dict[str, str] = {}
+    for name, path in paths.items():
+        if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
+            continue  # such as /dev/null
+        target = os.path.realpath(path)
+        is_kept = os.path.exists(target) and not os.access(target, os.W_OK)
+        if (
+            is_kept
+            or os.path.isdir(target)
+            or not os.access(f"{os.path.dirname(target)}/.", os.W_OK)
+        ):
+            raise gs.ArgumentError(
+                f"{path} cannot be written. Give another with --save {name}=FILE."
+            )
+        if (other := taken.setdefault(target, name)) != name:
+            raise gs.ArgumentError(f"{other} and {name} would both be saved to {path}.")
     return paths
 
 
@@ -103,15 +140,26 @@ def size(
         return kernel[_numbers(grid), threads, shared]
     if over:
         return kernel.over(_numbers(over), threads, shared)
-    arrays = [value for value in values.values() if isinstance(value, Out | np.ndarray)]
+    pointers = _pointees(kernel)
+    shapes = {
+        (len(value),) if isinstance(value, list | tuple) else value.shape
+        for name, value in values.items()
+        if isinstance(value, Out | np.ndarray)
+        or (name in pointers and isinstance(value, list | tuple))
+    }
     # One small output, such as a sum, says nothing about how many threads its inputs need.
-    if len({array.shape for array in arrays}) != 1:
+    if len(shapes) != 1:
         raise gs.LaunchError(
             "The arrays have no one shape to cover. Give --over, or --grid and --block."
         )
-    shape = arrays[0].shape
-    is_flat = not {"y", "z"} & set(kernel.info.thread_axes + kernel.info.block_axes)
-    return kernel.over(prod(shape) if is_flat else shape, threads, shared)
+    shape, used = shapes.pop(), kernel.info.thread_axes + kernel.info.block_axes
+    axes = 3 if "z" in used else 2 if "y" in used else 1
+    if axes > max(len(shape), 1):
+        raise gs.LaunchError(
+            f"{kernel.name} counts threads along {axes} axes, and the arrays' shape is {shape}. "
+            "Give --over, or --grid and --block."
+        )
+    return kernel.over(prod(shape) if axes == 1 else shape, threads, shared)
 
 
 def report(result: gs.Result, paths: dict[str, Path]) -> None:
@@ -121,10 +169,7 @@ def report(result: gs.Result, paths: dict[str, Path]) -> None:
         path, array = paths.get(name, Path(f"{name}.out.npy")), result[name]
         if isinstance(array, list):
             array = np.concatenate([piece.ravel() for piece in array] or [[]])
-        try:
-            with path.open("wb") as file:
-                np.save(file, array)
-        except OSError as error:
-            raise gs.Error(f"{path} cannot be written: {error.strerror}.") from None
+        with replacing(path) as file:
+            write_array(file, array)
         say(f"{name}: {array.dtype} {array.shape} saved to {path}")
     say(repr(result))

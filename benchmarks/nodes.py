@@ -101,9 +101,12 @@ class Cluster:
     def unplug(self, node: int) -> None:
         ip(f"-n {self._name}0 link set to{node} down")
 
+    def processes(self, node: int) -> list[int]:
+        return [self._nodes[node].pid, *descendants(self._nodes[node].pid)]
+
     def kill(self, node: int) -> None:
         if (process := self._nodes[node]).returncode is None:
-            for pid in (process.pid, *descendants(process.pid)):
+            for pid in self.processes(node):
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
             process.wait()

@@ -105,6 +105,12 @@ def parent_of(pid):
     return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
 
 
+def process_named(word, pids):
+    """By its program or its module."""
+    lines = {pid: Path(f"/proc/{pid}/cmdline").read_text().split("\0") for pid in pids}
+    return next(pid for pid, line in lines.items() if any(each.endswith(word) for each in line))
+
+
 def program(code, *arguments, **keywords):
     """A user's script, with gs, np and these helpers imported."""
     preamble = "import os, sys, numpy as np, gpusched as gs\nfrom support import *\n"

@@ -21,7 +21,9 @@ template <int N> __global__ void later() {}"""
 @pytest.fixture
 def run(tmp_path, client, monkeypatch):
     monkeypatch.setenv("GPUSCHED_ADDRESS", client.address)
-    (tmp_path / "a.cu").write_text(SAXPY + '__global__ void talk() { printf("\\033[2Jhi"); }')
+    (tmp_path / "a.cu").write_text(
+        SAXPY + '__global__ void talk() { printf("\\033[2Jhi\u202e可"); }'
+    )
     np.save(tmp_path / "x.npy", np.arange(6, dtype=np.float32).reshape(2, 3))
     return lambda *words: command("run", "a.cu", *words, cwd=tmp_path)
 
@@ -86,8 +88,10 @@ def test_a_save_that_fails_leaves_the_old_file(tmp_path):
     assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
 
 
-def test_what_a_kernel_prints_stays_text(run):
-    assert run("talk", "--over", "1").stdout.startswith("\\x1b[2Jhi\n")
+def test_what_a_kernel_prints_stays_text(run, monkeypatch):
+    assert run("talk", "--over", "1").stdout.startswith("\\x1b[2Jhi\\u202e可\n")
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert "\\u53ef" in run("talk", "--over", "1").stdout
 
 
 @pytest.mark.parametrize(

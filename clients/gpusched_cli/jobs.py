@@ -27,9 +27,7 @@ def status(address: Address = None, json: Json = False) -> None:
         say_table(*tables.devices(found))
         say("")
         say_table(*tables.users(found))
-    if found.is_stopping or any(
-        load.status.state not in ("ready", "gone") for load in found.devices
-    ):
+    if found.is_stopping or {load.status.state for load in found.devices} - {"gone"} != {"ready"}:
         sys.exit(NO)
 
 

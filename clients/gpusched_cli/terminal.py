@@ -11,11 +11,12 @@ import msgspec
 
 from gpusched.errors import Error
 
-_CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def _as_text(text: str) -> str:
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    shown, encoding = _CONTROL.sub(lambda m: ascii(m[0])[1:-1], text), sys.stdout.encoding
+    return shown.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def say(text: str) -> None:

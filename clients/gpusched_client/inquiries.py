@@ -56,6 +56,8 @@ class Inquiries:
         job = label(job)
         with contextlib.suppress(NoSuchJob, Unavailable):
             entry = keeping.look(self.session, job)
+            if not entry.unfinished and (live := self._explain(job)) and live.job.state != "failed":
+                return live
             item = self._explain(entry.under_way) if entry.under_way else None
             if entry.unfinished and item and item.job.state != "failed":
                 reason = item.reason

@@ -36,6 +36,7 @@ class Cluster:
         self._shown: list[DeviceStatus] = []
         if self._settings.address:
             daemon.agents.ensure(BRIDGE)
+            daemon.state.may_grow = self._settings.max_devices != 1
 
     @property
     def may_have_cpu_device(self) -> bool:
@@ -44,6 +45,11 @@ class Cluster:
     def send(self, message: messages.ToBridge) -> None:
         if bridge := self.daemon.agents.running.get(BRIDGE):
             bridge.send(message)
+
+    def kill_bridge(self) -> None:
+        if bridge := self.daemon.agents.running.get(BRIDGE):
+            log.warning("The bridge to Ray has frozen.")
+            bridge.child.kill()
 
     def receive(self, message: messages.FromBridge) -> None:
         match message:

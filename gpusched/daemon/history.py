@@ -107,7 +107,8 @@ class History:
 
     def _count_stages(self, run: Run, measured: Measured) -> None:
         began = min(filter(None, measured.began), default=measured.ended)
-        for submitted, count in Counter([task.submitted for task in run.tasks]).items():
+        waited = [] if run.is_later_slice else [task.submitted for task in run.tasks]
+        for submitted, count in Counter(waited).items():
             self.stages["queued"].add(max(began - submitted, 0.0), count)
         self.stages["upload"].add(measured.upload, len(run.tasks))
         self.stages["download"].add(measured.download, len(run.tasks))

@@ -19,11 +19,19 @@ class RayWorker(Worker):
         super().__init__(cluster.fleet, index, "cpu" if cluster.kind == "cpu" else "cuda:0")
         self._cluster, self.grant = cluster, grant
         self.status = replace(self.status, node=grant.node)
-        self.is_leaving, self.last_used = False, monotonic()
+        self.is_leaving, self.last_used, self._dismissals = False, monotonic(), 0
         cluster.send(messages.Assign(grant.post, self.token, self.orders))
 
     def kill(self) -> None:
+        """It is called each second until the worker has gone."""
+        self._dismissals += 1
+        if self._dismissals > self.fleet.config.frozen_time:
+            self._cluster.kill_bridge()
         self._cluster.send(messages.Dismiss(self.grant.post))
+
+    @property
+    def card(self) -> str:
+        return self.status.uuid or f"{self.grant.node}-{self.index}"
 
     def announcement(self, ready: events.WorkerReady) -> events.WorkerReady:
         if self._cluster.drained[self._place] > 0:
@@ -48,7 +56,10 @@ class RayWorker(Worker):
             log.warning("Device %d: %s", self.index, problem)
             self._note("restart", problem)
         self.status = replace(self.status, state="gone", problem=problem)
-        # Jobs wait for the last device's successor, rather than fail at once.
+        self.write_off()
+
+    def write_off(self) -> None:
+        """Jobs wait for the last device's successor, rather than fail at once."""
         is_last = not any(worker.status.state == "ready" for worker in self.fleet.workers)
         self.fleet.tell(events.WorkerLost(self.index, returning=is_last, loses_memory=True))
         if is_last:

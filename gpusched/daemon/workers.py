@@ -77,6 +77,9 @@ class Worker(Peer):
     def on_exit(self, how: str) -> None:
         raise NotImplementedError
 
+    def write_off(self) -> None:
+        self.fleet.tell(events.WorkerLost(self.index, returning=False))
+
     def announcement(self, ready: events.WorkerReady) -> events.WorkerReady:
         return ready
 
@@ -182,7 +185,7 @@ class Worker(Peer):
     def _dismiss_if_empty(self) -> None:
         """Only now, since until its contexts have gone their copies may still land."""
         if self.is_condemned and all(context.id is None for context in self.contexts.values()):
-            self.fleet.tell(events.WorkerLost(self.index, returning=False))
+            self.write_off()
 
     def _note(self, kind: str, text: str) -> None:
         self.health.incidents[kind] += 1
@@ -249,7 +252,7 @@ class Worker(Peer):
         if self.health.has_been_ready:
             self._await_retest(reason, is_hardware=True)
             if self.health.is_given_up:
-                self.fleet.tell(events.WorkerLost(self.index, returning=False))
+                self.write_off()
         elif self.status.state != "failed":
             problem = f"{self.device} cannot be used: {reason}"
             self.status = replace(self.status, state="failed", problem=problem)

@@ -146,5 +146,6 @@ def _accepts(state: State, client: Client, task: Task, worker: Worker) -> bool:
     if seconds is None or (seconds > _LONG_SECONDS and speeds.mostly_computes):
         alike = sum(run.tasks[0].speeds is speeds for run in context.runs.values())
         is_far = seconds is not None and seconds < _CROSSINGS * worker.crossing(task.job.memory)
-        return alike < (2 if len(state.workers) == 1 or is_far else 1)
+        is_only = len(state.workers) == 1 and not state.may_grow
+        return alike < (2 if is_only or is_far else 1)
     return True

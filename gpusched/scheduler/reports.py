@@ -86,6 +86,8 @@ def explain(state: State, user: str | None, job: str) -> Explanation | None:
         if job in (label(client_id, task), task.launch.name) and user in (None, task.user.name):
             summary = _described(state, client_id, task, "failed", [])
             story = [*_story(state, task), (state.now - ended, "It failed.")]
+            if job == task.launch.name:
+                story.append((0.0, "No later job of that name has failed, or is unfinished."))
             return Explanation(summary, f"{problem.kind}: {problem.message}", story)
     return None
 
@@ -135,7 +137,7 @@ def _reason(state: State, client: Client, task: Task, summary: JobSummary) -> st
     user = client.user
     able = [w for w in state.workers.values() if placement.may_ever_run(task, w) and w.takes_jobs]
     if not able:
-        return "Every device that can run it is drained, quarantined or starting."
+        return "Every device that can run it is drained, quarantined, lost or starting."
     if user.suspects and not task.suspect:
         return "It waits while jobs that were in a crash run again, one at a time."
     if not any(worker.context_for(user, task.launch) for worker in able):

@@ -93,6 +93,7 @@ def start_run(state: State, client: Client, queue: deque[Task], context: Context
         fitting = max(int(_SLICE_SECONDS / seconds), 1) if worker.id in first.speeds.seconds else 1
         run.repeat = message.repeat = min(first.slices.left, fitting)
         run.seconds *= run.repeat
+        run.is_later_slice = first.slices.done > 0
     elif first.job.receipt and len(run.tasks) == 1 and not message.after:
         message.signs_as = worker.id  # nothing can now turn the run's success into a failure
     context.runs[run.id] = run

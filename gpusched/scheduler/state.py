@@ -303,6 +303,7 @@ class Run(Struct, eq=False):
     seconds: float = 0.0
     memory: int = 0
     repeat: int = 1
+    is_later_slice: bool = False
     is_signed: bool = False  # its caller may have gone on with the receipt
 
 
@@ -370,6 +371,7 @@ class State:
     timed: deque[tuple[Run | Move, Measured]] = field(default_factory=lambda: deque(maxlen=64))
     idle_seconds: float = 600.0  # before a context is closed
     splits: int = 0  # jobs that more devices might have sped up
+    may_grow: bool = False  # a cluster may give more devices to jobs that wait
     holding: bool = False  # a job is held back, so time matters
     ids: Iterator[int] = field(default_factory=lambda: count(1 << 24))  # past the segments' ids
     actions: list[Action] = field(default_factory=list)

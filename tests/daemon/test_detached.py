@@ -20,6 +20,7 @@ from support import (
     children,
     eventually,
     floats,
+    process_named,
     program,
     saxpy_over,
     spinner,
@@ -41,8 +42,7 @@ def client(service):
 
 
 def keeper_of(service):
-    pids = children(service.process.pid)
-    return next(pid for pid in pids if b"keeper" in Path(f"/proc/{pid}/cmdline").read_bytes())
+    return process_named("keeper", children(service.process.pid))
 
 
 def test_a_job_outlives_its_killed_client(service, client):
@@ -285,3 +285,10 @@ def test_the_keeper_lets_go_of_the_last_item(service, client):
     eventually(job.done)
     job.delete()
     eventually(lambda: resident_bytes() < before + 50_000_000)
+
+
+def test_why_takes_a_running_job_before_an_ended_one_of_its_name(client):
+    assert values(squares(client, "twice", 1)) == [0]
+    job = spinner(client).options(name="twice").submit(TOO_LONG, gs.out(1))
+    eventually(lambda: "on device 0" in client.why("twice").reason)
+    assert job.cancel()

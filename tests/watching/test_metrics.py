@@ -105,3 +105,14 @@ def test_a_users_pinned_memory_keeps_to_the_quota(device):
         x[:], y[:] = 1, 2
         assert set(saxpy_over(client, n)(3, x, y, n)["y"][:: n // 7]) == {5}
         expect(service, {("jobs_total", "done"): 1, ("host_memory_bytes", "pinned"): 20 << 20})
+
+
+def test_a_plan_is_queued_once_however_long_it_runs(service):
+    with gs.connect(service.address) as client:
+        count = client.zeros(1, "i4")
+        with client.plan() as plan:
+            spinner(client)(30_000_000, count)
+        plan.run(5, progress=False)
+        expect(
+            service, {("stage_seconds_count", "kernel"): 5, ("stage_seconds_count", "queued"): 1}
+        )

@@ -7,11 +7,13 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager
 
 import pytest
 
 import gpusched as gs
+from gpusched_cli.dashboard.server import Dashboard
 from support import Service, children, eventually, http_get
 
 COMMAND = [sys.executable, "-m", "gpusched_cli"]
@@ -121,3 +123,15 @@ def test_the_page_says_when_the_daemon_has_gone_and_recovers(device, browser):
         service.restart()
         page.get_by_text("Live").wait_for()
         assert "ready" in page.inner_text("#devices")
+
+
+def test_the_dashboard_outlasts_a_daemon_that_stays_away():
+    with Service(devices=["cpu"]) as service:
+        client = gs.connect(service.address, reconnect_seconds=0)
+        with Dashboard(client, 0) as server:
+            threading.Thread(target=server.serve_forever, daemon=True).start()
+            service.kill()
+            assert http_get(server.url + "data")[0] == 503
+            service.restart()
+            assert http_get(server.url + "data")[0] == 200
+            server.shutdown()

@@ -3,6 +3,8 @@
 import logging
 import signal
 import socket
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from itertools import count
 from time import monotonic, sleep
 from typing import Any, Literal
@@ -45,6 +47,8 @@ class Bridge(Agent):
         self._posts: dict[str, Post] = {}  # by their keys
         self._numbers, self._wanted, self._next_review, self._rests_until = count(), 0, 0.0, 0.0
         self._secret = keys.new_secret()
+        self.head = ThreadPoolExecutor(1)  # for calls that wait for Ray's head, which may stall
+        self._is_counting = False
         self.parking: set[Line] = set()  # those with runs whose arrays a client is still staging
         self.guard_with(self._posts.__contains__)
         try:
@@ -67,6 +71,7 @@ class Bridge(Agent):
         finally:
             for post in list(self._posts.values()):
                 post.lose("", is_news=False)
+            self.head.shutdown()
 
     def route_for(self, secret: str) -> Route:
         address = bytes(self.router.last_endpoint).decode().removeprefix("tcp://")  # type: ignore[arg-type]
@@ -90,7 +95,8 @@ class Bridge(Agent):
             self.tell_daemon(messages.PostLost(post.number, reason))
 
     def attend(self) -> float:
-        while len(self._posts) < self._wanted and monotonic() > self._rests_until:
+        may_hire = not self._is_counting and monotonic() > self._rests_until
+        while may_hire and len(self._posts) < self._wanted:
             post = Post(self, next(self._numbers))
             self._posts[post.key] = post
         if monotonic() >= self._next_review:
@@ -101,14 +107,26 @@ class Bridge(Agent):
         return 0.001 if self.parking else max(self._next_review - monotonic(), 0.001)
 
     def _review(self) -> None:
-        unit = "GPU" if self.kind == "cuda" else "CPU"
-        total, free = ray.cluster_resources().get(unit, 0), ray.available_resources().get(unit, 0)
-        self.tell_daemon(messages.Capacity(self.kind, int(total), int(free)))
+        if not self._is_counting:
+            self._is_counting = True
+            counted = self.head.submit(self._capacity)
+            counted.add_done_callback(
+                lambda _: self.errands.add(partial(self._on_counted, counted))
+            )
         for post in reversed(list(self._posts.values())):
             if len(self._posts) > self._wanted and not post.is_granted:
                 post.lose("", is_news=False)
             post.courier.stream.signal(Kind.PULSE)
         self.shelf.sweep()
+
+    def _capacity(self) -> messages.Capacity:
+        unit = "GPU" if self.kind == "cuda" else "CPU"
+        total, free = ray.cluster_resources().get(unit, 0), ray.available_resources().get(unit, 0)
+        return messages.Capacity(self.kind, int(total), int(free))
+
+    def _on_counted(self, counted: Future[messages.Capacity]) -> None:
+        self._is_counting = False
+        self.tell_daemon(counted.result())
 
     def _choose_kind(self) -> Literal["cuda", "cpu"]:
         settings = self.config.ray

@@ -106,7 +106,7 @@ class Post:
                 return
             self.is_lost = True
             self._writing.wait_for(lambda: not self._writers)
-        ray.kill(self.actor)
+        self.bridge.head.submit(ray.kill, self.actor)
         self.threads.shutdown(wait=False, cancel_futures=True)
         for line in list(self.lines.values()):
             line.close()

@@ -1,6 +1,7 @@
 """Serves the page on loopback. Its token starts every path, since cookies reach other ports too."""
 
 import secrets
+import threading
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import msgspec
 from gpusched.errors import Error
 from gpusched.web import Page, WebServer
 from gpusched_cli import tables
-from gpusched_client import Client
+from gpusched_client import Client, connect
 from gpusched_client.tracing import spans_after
 
 _SHOWN_JOBS = 6
@@ -44,9 +45,21 @@ def _snapshot(client: Client) -> dict[str, Any]:
 
 class Dashboard(WebServer):
     def __init__(self, client: Client, port: int) -> None:
-        super().__init__(f"127.0.0.1:{port}", self._page)
         self._client, self._token = client, secrets.token_urlsafe(24)
+        super().__init__(f"127.0.0.1:{port}", self._page)
+        self._connecting = threading.Lock()
         self.url = f"http://127.0.0.1:{self.server_port}/{self._token}/"
+
+    def server_close(self) -> None:
+        super().server_close()
+        self._client.close()
+
+    def _connected(self) -> Client:
+        """A client gives up on a daemon that stays away, and the page does not."""
+        with self._connecting:
+            if self._client.session.ended:
+                self._client = connect(self._client.address)
+            return self._client
 
     def _page(self, path: str) -> Page:
         token, slash, name = path.removeprefix("/").partition("/")
@@ -58,7 +71,7 @@ class Dashboard(WebServer):
         if name != "data":
             return Page(HTTPStatus.NOT_FOUND, b"There is no such page.")
         try:
-            data = msgspec.json.encode(_snapshot(self._client))
+            data = msgspec.json.encode(_snapshot(self._connected()))
         except Error as error:
             return Page(HTTPStatus.SERVICE_UNAVAILABLE, str(error).encode())
         return Page(HTTPStatus.OK, data, "application/json")

@@ -15,9 +15,11 @@ _LINK_BYTES, _PEAK_SECONDS, _OPERATIONS_A_STEP = 64 << 20, 0.005, 128
 
 
 def examine(client: gs.Client) -> Iterator[Finding]:
-    for index, device in enumerate(client.devices()):
+    devices = client.devices()
+    has_any = any(device.state != "gone" for device in devices)
+    for index, device in enumerate(devices):
         subject = f"device {index}"
-        if device.state == "gone":
+        if device.state == "gone" and has_any:
             continue
         if device.state != "ready":
             text = device.problem or f"{device.name} is {device.state}."

@@ -52,7 +52,7 @@ def test_a_frozen_bridge_is_replaced(shrunk):
 def test_a_second_long_job_waits_for_a_device_of_its_own(shrunk):
     _, client = shrunk
     spin = spinner(client)
-    spin(20_000_000, gs.out(1))
+    spin(1_000_000_000, gs.out(1))
     jobs = [spin.submit(20_000_000_000, gs.out(1)) for _ in range(2)]
     eventually(lambda: [each.running for each in client.status().devices] == [1, 1], 18)
     assert all(job.cancel() for job in jobs)

@@ -118,9 +118,9 @@ class Pool:
         self._returned.__init__((), 0)  # type: ignore[misc]
 
     def _reuse(self, size: int) -> Block | None:
-        """Like jobs take like blocks, and one that has just come back needs no search."""
+        """Like jobs take like blocks. The last to come back needs no search, and may be cached."""
         if (count := len(self._returned)) <= _FEW_RETURNED:
-            for index in range(count):
+            for index in reversed(range(count)):
                 segment, offset, own_size, was_lent = self._returned[index]
                 if own_size == size and segment in self._segments:
                     del self._returned[index]

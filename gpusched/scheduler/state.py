@@ -246,6 +246,7 @@ class Worker(Store):
     runs: int = 0
     passing: int = 0  # bytes of `used` that the runs in flight will give back
     backlog: float = 0.0  # predicted seconds in flight
+    divided: float = 0.0  # when its time was last divided among its contexts
     due: float = 0.0  # when that work should end
     losses: int = 0  # of contexts, unexplained, since a run last went well
     contexts: dict[tuple[User, int, bool], Context] = field(default_factory=dict)
@@ -331,7 +332,8 @@ class Context:
     moves: dict[int, Move] = field(default_factory=dict)
     kernels: set[int] = field(default_factory=set)
     fixed: dict[int, tuple[Client, int]] = field(default_factory=dict)  # whose, and how many bytes
-    paid_until: float = 0.0  # how far its user's charges reach into the time that it has been busy
+    unpaid: float = 0.0  # of the device's seconds that it can have had since it was last idle
+    share: float = 0.0  # of the device, that it can have now
     doubted: int = 0  # runs up to this id may follow one that has failed, so none may follow them
     is_retiring: bool = False  # it takes no more runs, so that another user gets its place
     closing: bool = False

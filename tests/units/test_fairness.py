@@ -11,11 +11,12 @@ from gpusched.protocol import messages
 from gpusched.protocol.jobs import READ, TRANSFER, WRITE, Job, Launch
 from gpusched.quotas import Quota
 from gpusched.scheduler import events
+from units.sliced_simulation import SlicedSimulation
 
 
-def shared_by(weights, seconds, **keywords):
+def shared_by(weights, seconds, kind=Simulation, **keywords):
     """Each user has one client, of the same number."""
-    run = Simulation(seconds, **keywords)
+    run = kind(seconds, **keywords)
     for user, weight in enumerate(weights):
         run.join(user, user, Quota(weight=weight))
     return run
@@ -45,7 +46,7 @@ def wait_of(run, client, job):
 @pytest.mark.parametrize("devices", [1, 2, 12])
 @pytest.mark.parametrize("seconds", [0.001, 0.02, 5.0])
 def test_weights_hold_for_jobs_of_any_length(devices, seconds):
-    run = shared_by([10, 1], [seconds] * devices)
+    run = shared_by([10, 1], [seconds] * devices, SlicedSimulation)
     for client in (0, 1):
         run.submit(client, 300 * devices)
     go_on(run, 30 * seconds)
@@ -193,3 +194,11 @@ def test_runs_that_overlap_on_a_device_pay_for_that_time_once():
     run.finish()
     assert run.now < 0.3
     assert run.state.users["0"].seconds == pytest.approx(run.now)
+
+
+def test_users_who_slow_each_other_on_a_card_pay_for_half_of_it_each():
+    run = shared_by([1, 1], [1.0], SlicedSimulation)
+    for client in (0, 1):
+        run.submit(client)
+    run.finish()
+    assert [user.seconds for user in run.state.users.values()] == [1.0, 1.0]

@@ -5,7 +5,7 @@ import os
 import shutil
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -35,14 +35,17 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     target = Path(os.path.realpath(path))
     partial = target.with_name(f".gpusched-{os.getpid()}.partial")
     with _writing(path):
-        if path.exists() and not path.is_file():  # such as /dev/null
+        old = path.stat() if path.exists() else None
+        if old and not (path.is_file() and old.st_nlink == 1):  # a rename would miss its readers
             with path.open("wb") as file:
                 yield file
             return
         try:
             with partial.open("wb") as file:
-                if target.exists():
+                if old:
                     shutil.copymode(target, partial)
+                    with suppress(PermissionError, AttributeError):
+                        os.chown(partial, old.st_uid, old.st_gid)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())

@@ -4,6 +4,7 @@ import dataclasses
 import struct
 from collections.abc import Callable, Mapping
 from enum import Enum
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -123,10 +124,9 @@ def _c_array(held: Type, path: str, pointers: PointerPutters) -> Putter:
     has_pointers = any(leaf.kind == Kind.POINTER for *_, leaf in innermost(held).leaves("", 0))
 
     def put(value: Any, block: bytearray, at: int, uses: list[Any]) -> None:
-        if has_pointers and (
-            innermost(held).kind == Kind.POINTER or isinstance(value, list | tuple)
-        ):
-            if not isinstance(value, list | tuple) or len(value) != held.count:
+        is_listed = isinstance(value, list | tuple) and len(value) == held.count
+        if innermost(held).kind == Kind.POINTER or (has_pointers and is_listed):
+            if not is_listed:
                 raise Mismatch(f"got {shown(value)}, where {path} needs a list of {held.count}")
             for index, item in enumerate(value):
                 put_item = putter_for(element, f"{path}[{index}]", pointers)
@@ -143,10 +143,14 @@ def array_bytes(value: Any, held: Type) -> bytes:
     """Values for the C array `held`, however many they are."""
     element = innermost(held)
     array = from_list(value, element) if isinstance(value, list | tuple) else as_array(value)
-    axes = len(dtype_of(held).shape) - len(dtype_of(element).shape)
-    if array.ndim > 1 and array.shape[1:axes] != dtype_of(held).shape[1:axes]:
+    array, wanted = array.astype(device_dtype(array.dtype, array.shape, element)), dtype_of(held)
+    given, declared = (
+        {row for axis in range(1, len(shape)) if (row := size * prod(shape[axis:])) > element.size}
+        for shape, size in ((array.shape, array.itemsize), (wanted.shape, wanted.base.itemsize))
+    )
+    if not (given <= declared or declared <= given):  # as when axes are only joined
         raise Mismatch(f"got shape {array.shape}, whose rows are not those of {held.name}")
-    return array.astype(device_dtype(array.dtype, array.shape, element)).tobytes()
+    return array.tobytes()
 
 
 def _fields(held: Type, path: str, pointers: PointerPutters) -> Putter:

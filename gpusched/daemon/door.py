@@ -82,6 +82,8 @@ class Connection(SideConnection):
     def _on_closed(self) -> None:
         if isinstance(self._peer, Client):
             self._peer.leave()
+        elif self._peer:
+            self._peer.has_hung_up = True
 
     def _serve(self, request: messages.SideRequest, descriptors: list[int]) -> None:
         segments = self._daemon.segments

@@ -1,5 +1,8 @@
 """The daemon's side of one device: its worker, its contexts, its warm spare and its quarantine."""
 
+import os
+import signal
+from contextlib import suppress
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -32,6 +35,7 @@ class Context(Peer):
         self.id: int | None = None  # the scheduler's, once it has a user
         self.user: str | None = None
         self.pid: int | None = None  # of the process here that has shown its credential
+        self.has_hung_up = False  # until then, that pid is surely its own
         self.own_pid = 0  # on its machine
         self.early = []  # until it has passed its test
 
@@ -194,7 +198,10 @@ class Worker(Peer):
     def _bury(self, is_near: bool) -> None:
         self.is_alive = False
         for context in self.contexts.values():
-            if context.pid and is_near:  # it is dying too, but until then its copies may still land
+            if context.pid and is_near:  # until it has died, its copies may still land
+                if not context.has_hung_up:  # Ray may be slow to kill its worker
+                    with suppress(ProcessLookupError, PermissionError):
+                        os.kill(context.pid, signal.SIGKILL)
                 await_exit(context.pid, seconds=5)
             self._lose(context)
         self.contexts.clear()

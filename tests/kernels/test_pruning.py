@@ -13,6 +13,7 @@ FILES = {
     "more.inc": "SEVEN",
     "body.inc": "*o = seven();",
     "members.inc": "char b[3]; char c[3];",
+    "methods.inl": "void print() { std::cout << 1; } char b;",
     "names.def": "X(RED) X(GREEN)",
     "macros.h": '#define MEMBER char b[5];\n#define BOTH MEMBER\n#define POP _Pragma("pack(pop)")',
 }
@@ -36,6 +37,12 @@ FILES = {
         "namespace l = longer;\nusing namespace l;" + OVERLOADED,
         "#define BEGIN namespace n {\n#define END }\nBEGIN\nvoid host() {}\n"
         "__device__ int f() { return 7; }\nEND\nvoid other() {}\n#define VALUE n::f()" + K,
+        "template <class T> struct W { enum { v = 1 }; };\n#define VALUE W<float>::v\n"
+        "#define WIDTH(T, n) template <> struct W<T> { enum { v = n }; }\nWIDTH(float, 7);" + K,
+        "#define PAIR(T) __device__ struct { T x = 7; }\nPAIR(int) g;\n#define VALUE g.x" + K,
+        'struct S { char a[6];\n#include "methods.inl"\n};\n#define VALUE sizeof(S)' + K,
+        '#define LOOP(f) void f() { _Pragma("omp parallel") std::vector<int> v; }\n'
+        "LOOP(host)\n#define VALUE 7" + K,
         '#if __has_include("macros.h") && !__has_include("none.h")\n#define VALUE 7\n#endif' + K,
         "#if __CUDACC_VER_MAJOR__ > 9 && !defined(__GNUC__)\n#define VALUE 7\n#endif" + K,
     ],

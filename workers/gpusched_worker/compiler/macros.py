@@ -2,20 +2,21 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from gpusched.protocol.kernels import Source
 from gpusched_worker.compiler.tokens import TOKEN
 
-STRUCTURAL = "#structural"  # among the words of one that shapes its neighbours, as a pragma does
+_MAX_DEPTH = 8  # of macros that only pass a pragma on
 _DEFINE = re.compile(r"#\s*define\s+(\w+)(?:\([^)]*\))?(.*)", re.DOTALL)
 _PASTED_OR_TOKEN = re.compile(rf"\#\#|\#|{TOKEN.pattern}", TOKEN.flags)
 
 
 class Macros:
     def __init__(self, source: Source) -> None:
-        self.words = defaultdict[str, set[str]](set, _Pragma={STRUCTURAL})
+        self.words = defaultdict[str, set[str]](set)
         self.whole = {"_Pragma"}  # those that need no semicolon after them
+        self.structural = {"_Pragma"}  # those that shape their neighbours, and declare nothing
         directives = [
             *(re.sub(r"-D(\w+)=", r"#define \1 ", option) for option in source.options),
             *(
@@ -25,14 +26,19 @@ class Macros:
                 if t["directive"]
             ),
         ]
+        bodies: list[tuple[str, set[str]]] = []
         users = defaultdict[str, list[str]](list)  # by the macro that they end in
         for name, text in (d.groups() for d in map(_DEFINE.match, directives) if d):
             tokens = _PASTED_OR_TOKEN.finditer(text.replace("\\\n", ""))
             body = [token[0] for token in tokens if not token["comment"]]
             self.words[name].update(word for word in body if len(word) > 1 or word.isidentifier())
             if body.count("{") != body.count("}"):
-                self.words[name].add(STRUCTURAL)
-            users[_last_word(body)].append(name)
+                self.structural.add(name)
+            if outer := list(_outside_arguments(body)):
+                users[outer[-1]].append(name)
+                bodies.append((name, set(outer)))
+        for _ in range(_MAX_DEPTH):
+            self.structural |= {name for name, outer in bodies if outer <= self.structural}
         fresh = [";", "{", "}", *self.whole]
         while fresh:
             found = users.pop(fresh.pop(), [])
@@ -48,11 +54,9 @@ class Macros:
         return found
 
 
-def _last_word(body: list[str]) -> str:
-    """Before any arguments."""
+def _outside_arguments(body: list[str]) -> Iterator[str]:
     depth = 0
-    for word in reversed(body):
-        depth += (word == ")") - (word == "(")
-        if not depth and word != "(":
-            return word
-    return ""
+    for word in body:
+        depth += (word == "(") - (word == ")")
+        if not depth and word != ")":
+            yield word

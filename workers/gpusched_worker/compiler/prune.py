@@ -4,14 +4,15 @@ Lines and columns stay where they were, so the compiler's messages fit the user'
 """
 
 import re
-from bisect import bisect, insort
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterator
 
 from gpusched.protocol.kernels import Source
-from gpusched_worker.compiler.fragments import inner_includes, with_includes
-from gpusched_worker.compiler.macros import STRUCTURAL, Macros
-from gpusched_worker.compiler.scanner import KEYWORDS, Declaration, scan
+from gpusched_worker.compiler.fragments import Fragment, fragments_in, with_includes
+from gpusched_worker.compiler.macros import Macros
+from gpusched_worker.compiler.scanner import KEYWORDS, TYPE_KEYWORDS, Declaration, scan
+from gpusched_worker.compiler.tokens import TOKEN
 
 _FOR_DEVICE = {"__global__", "__device__", "__constant__", "__shared__", "__managed__"}
 _COMPILE_TIME = {"constexpr", "consteval"}
@@ -25,6 +26,7 @@ class Program:
         self._files = source.files
         macros = Macros(source)
         self._macros, self._expanded = macros.words, macros.expanded
+        self._structural = macros.structural
         self._scanned = {path: scan(text, macros) for path, text in source.files.items()}
         self._declarations = [d for file in self._scanned.values() for d in file.declarations]
         self._namespaces = _LIBRARY_NAMESPACES.union(
@@ -34,15 +36,14 @@ class Program:
         for alias in (d.tokens for d in self._declarations if d.tokens[0].text == "namespace"):
             if len(alias) > 3 and alias[-2].text in self._namespaces:
                 self._namespaces.add(alias[1].text)
-        self._fragments: dict[str, set[str]] = {}  # which stay whole, with their words
+        self._fragments = defaultdict[Declaration, list[Fragment]](list)
         for file in self._scanned.values():
-            for around, path, directive in inner_includes(file):
-                insort(file.left_out, directive, key=lambda token: token.start)
-                for each in with_includes(path, self._scanned):
-                    if each not in self._fragments:
-                        self._fragments[each] = set(re.findall(r"\w+", source.files[each]))
-                    if around.is_type:  # they may be an enum's names
-                        around.names |= self._fragments[each]
+            for fragment in fragments_in(file):
+                self._fragments[fragment.around].append(fragment)
+                file.left_out.append(fragment.directive)
+            file.left_out.sort(key=lambda token: token.start)
+        for enum in [each for each in self._fragments if "enum" in each.head]:
+            enum.names |= self._words_of(enum)
 
     def templates(self) -> list[str]:
         """The kernels that are templates."""
@@ -52,12 +53,12 @@ class Program:
     def pruned(self, kernel: str | None) -> dict[str, str]:
         """The files with only what this kernel needs; with None, what any kernel needs."""
         kept = self._reach(kernel)
-        files = {}
+        files, included = {}, dict[str, list[Declaration]]()
+        for declaration in kept:
+            included |= self._included_by(declaration)
         for path, file in self._scanned.items():
             characters = list(self._files[path])
-            for declaration in self._dropped(
-                [] if path in self._fragments else file.declarations, kept
-            ):
+            for declaration in included.get(path, self._dropped(file.declarations, kept)):
                 first, last = (
                     bisect(file.left_out, declaration.tokens[end].start, key=lambda t: t.start)
                     for end in (0, -1)
@@ -76,6 +77,9 @@ class Program:
             is_first = declaration.tokens[0].text == declaration.function
             if is_first or self._expanded([declaration.function]) & _FOR_DEVICE:
                 return True
+        is_one_macro = len(declaration.head) == 1 and declaration.head <= self._macros.keys()
+        if is_one_macro and self._expanded(declaration.head) & TYPE_KEYWORDS:
+            return True
         is_pasted = "##" in self._expanded(declaration.names)
         return is_pasted and bool(self._expanded(declaration.head) & _FOR_DEVICE)
 
@@ -86,10 +90,10 @@ class Program:
 
     def _is_for_host(self, declaration: Declaration) -> bool:
         head = self._expanded(declaration.head)
-        if STRUCTURAL in head and not declaration.function:
+        if declaration.tokens[0].text in self._structural:
             return False
         if self._is_generated(declaration):
-            return not head & (_FOR_DEVICE | _NO_STORAGE | {"struct", "class", "enum"})
+            return not head & (_FOR_DEVICE | _NO_STORAGE | TYPE_KEYWORDS)
         if declaration.function:
             return self._is_host_function(declaration) and "const" not in declaration.tokens[0]
         if "using" in head and "namespace" in head:
@@ -105,7 +109,7 @@ class Program:
             return every_kernel
         is_variable = not declaration.function and not declaration.is_type
         implicit = declaration.function == "operator" or {"using", "namespace"} <= head
-        implicit |= STRUCTURAL in head and not declaration.function
+        implicit |= declaration.tokens[0].text in self._structural
         return implicit or (is_variable and bool(head & _FOR_DEVICE))
 
     def _reach(self, kernel: str | None) -> set[Declaration]:
@@ -117,27 +121,46 @@ class Program:
         kept: set[Declaration] = set()
         seen: set[str] = set()
         fresh = {d for d in candidates if self._is_root(d, kernel is None)}
-        words = set(re.findall(r"\w+", kernel or "")).union(*self._fragments.values())
+        words = set(re.findall(r"\w+", kernel or ""))
         while fresh or words:
             kept |= fresh
-            for declaration in fresh:
-                hidden = {t for d in self._dropped([declaration], kept) for t in d.tokens}
-                words.update(token.text for token in declaration.tokens if token not in hidden)
+            words = words.union(*map(self._words_of, fresh))
             new = self._expanded(words, seen)
             seen |= new
             fresh, words = {d for word in new for d in by_name.get(word, ())} - kept, set()
         return kept
 
+    def _words_of(self, declaration: Declaration) -> set[str]:
+        """Of what stays of it, and of its fragments."""
+        hidden = {t for d in self._host_members(declaration.members) for t in d.tokens}
+        words = {token.text for token in declaration.tokens if token not in hidden}
+        for path, dropped in self._included_by(declaration).items():
+            blanked = {token.start for member in dropped for token in member.tokens}
+            words.update(
+                t[0] for t in TOKEN.finditer(self._files[path]) if t.start() not in blanked
+            )
+        return words
+
+    def _included_by(self, declaration: Declaration) -> dict[str, list[Declaration]]:
+        """The files of its fragments, which stay whole but for these host members."""
+        distinct = {(each.path, each.is_members) for each in self._fragments.get(declaration, ())}
+        files: dict[str, list[Declaration]] = {}
+        for path, is_members in sorted(distinct, reverse=True):
+            files |= {each: [] for each in with_includes(path, self._scanned)}
+            if is_members and path in files:
+                files[path] = list(self._host_members(self._scanned[path].declarations))
+        return files
+
     def _dropped(self, among: list[Declaration], kept: set[Declaration]) -> Iterator[Declaration]:
         for declaration in among:
             if declaration in kept:
-                yield from self._host_members(declaration)
+                yield from self._host_members(declaration.members)
             else:
                 yield declaration
 
-    def _host_members(self, declaration: Declaration) -> Iterator[Declaration]:
-        for member in declaration.members:
+    def _host_members(self, members: list[Declaration]) -> Iterator[Declaration]:
+        for member in members:
             if self._is_host_function(member) and member.function not in self._macros:
                 yield member
             else:
-                yield from self._host_members(member)
+                yield from self._host_members(member.members)

@@ -10,8 +10,8 @@ from gpusched_worker.compiler.tokens import TOKEN
 
 _INCLUDE = re.compile(r'#\s*include\s*"([^"\n]+)"')
 _BRANCH = re.compile(r"#\s*(if|el|endif)(\s+0\b)?")
-_TYPE_KEYWORDS = {"struct", "class", "union", "enum"}
-KEYWORDS = {*_TYPE_KEYWORDS, "template", "typedef", "const", "int", "void"}
+TYPE_KEYWORDS = {"struct", "class", "union", "enum"}
+KEYWORDS = {*TYPE_KEYWORDS, "template", "typedef", "const", "int", "void"}
 _ATTRIBUTES = {  # words that take brackets and name no function
     *("__launch_bounds__", "__align__", "__attribute__", "__declspec", "__cluster_dims__"),
     *("__maxnreg__", "__builtin_align__", "__typeof__", "__typeof", "typeof", "_Alignas"),
@@ -156,7 +156,7 @@ class _Splitter:
             elif word in ("=", ",") and not found.function:
                 assigned = word == "="
             elif not assigned and not found.function:
-                found.is_type |= word in _TYPE_KEYWORDS
+                found.is_type |= word in TYPE_KEYWORDS
                 if words[index + 1] in ("{", ":", ";", "=", "[", ",", "<", "(", "final"):
                     found.names.add(word)
             found.head.add(word)
@@ -184,7 +184,8 @@ class _Splitter:
         """Where one stands for whole declarations, with no semicolon to end it."""
         word, has_arguments = self.words[start], self.words[start + 1] == "("
         end = self.partner.get(start + 1, start) if has_arguments else start
-        if word in self.macros.whole:
+        is_declarator = self.words[end + 2] in (";", "=", "[", ",") and self.words[end + 1] != ";"
+        if word in self.macros.whole and (word in self.macros.structural or not is_declarator):
             return end + (self.words[end + 1] == ";")
         if self.words[end + 1] in ("{", ":", ";", ""):
             return None

@@ -57,7 +57,7 @@ class DebugInfo:
                 )
             case Tag.ENUM:
                 values = (each.attributes.get(At.VALUE, 0) for each in entry.children)
-                is_unsigned = size < 8 and any(value >> 8 * size - 1 == 1 for value in values)
+                is_unsigned = size < 4 and any(value >> 8 * size - 1 == 1 for value in values)
                 return Type(Kind.UINT if is_unsigned else Kind.ENUM, demangled(entry.name), size)
             case Tag.VOLATILE | Tag.RESTRICT:
                 return self._type_of(entry, within)

@@ -28,7 +28,7 @@ _FOR_HOST_CODE = re.compile(
     r"""(alloca|conio|direct|dirent|dlfcn|err|fcntl|getopt|io|libgen|malloc|memory|mpi|omp|png
     |pthread|Python|sched|semaphore|strings|tchar|unistd|[wW]indows
     |cuda|cudaE?GL|cuda_(runtime|runtime_api|profiler_api|e?gl_interop)|device_(launch_parameters|functions)
-    |(math|device_atomic)_functions|sm_\d+_\w+|cu(blas|sparse)(_v2|_api|Lt|Xt)?|cufft(Xt|w)?
+    |(math|device_atomic)_functions|sm_\d+_\w+|cu(blas|sparse)(_v2|_api|Lt|Xt|mp)?|cufft(Xt|Mp|w)?
     |cudnn(_(adv|backend|cnn|frontend|graph|ops|version)\w*)?|cusolver([A-Z]\w+|_common)
     |nccl|npp([is](_\w+)?|core|defs)?|nvml|nvrtc|nvToolsExt\w*)\.h
     |(arpa|ATen|bits|boost|c10|EGL|GL|GLES\d?|GLFW|gtest|netinet|nvtx3|opencv2?|pybind11|sys|torch
@@ -57,7 +57,8 @@ def device_runtime() -> bytes:
 
 
 def included(files: dict[str, str]) -> set[str]:
-    return {name for text in files.values() for _, name in INCLUDE.findall(text)} - files.keys()
+    found = (each for text in files.values() for each in INCLUDE.findall(text))
+    return {name for directive, name in found if directive.startswith("#")} - files.keys()
 
 
 def is_for_host_code(header: str) -> bool:

@@ -1,8 +1,10 @@
 """Plans: launches that are recorded once, and replayed inside the daemon."""
 
+import hashlib
 import weakref
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 from msgspec.structs import replace
 
 from gpusched.errors import LaunchError
@@ -34,6 +36,7 @@ class Plan:
         self._steps: list[jobs.Job] = []
         self._bytes = 0
         self._accesses: dict[DeviceArray, int] = {}
+        self._inputs: dict[object, DeviceArray] = {}  # ordinary ones, by their contents
         self._kernels: set[object] = set()  # held, so that the daemon keeps them
         self._described: jobs.Launch | None = None
 
@@ -94,9 +97,12 @@ class Plan:
                 "or client.zeros. If it is only read, pass gs.const(array)"
             )
         self._session.stager.await_turn(use.array, READ)
-        return ResidentUse(
-            use.key, use.at, READ, put(self._client, use.array.astype(use.dtype, copy=False))
-        )
+        array = np.asarray(use.array, use.dtype, order="C")
+        contents = hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest()
+        key = array.dtype, array.shape, contents
+        if key not in self._inputs:
+            self._inputs[key] = put(self._client, array)
+        return ResidentUse(use.key, use.at, READ, self._inputs[key])
 
     def submit(self, repeat: int = 1) -> Job:
         """Queue the plan. The job's `repeats` counts those done, and it can be cancelled midway."""

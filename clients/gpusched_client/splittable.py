@@ -51,8 +51,11 @@ def checked_pointers(
         traced = [touch for touch in found.touches if at in touch.origins]
         possible = traced + ([] if held.element and held.element.const else untraced)
         atomics = {touch.kind for touch in possible if touch.kind not in _PLAIN}
-        if problem := _why_not(name, access.get(name), atomics, traced):
-            if atomics and all(touch.kind in _PLAIN for touch in traced):
+        is_untraced = atomics and all(touch.kind in _PLAIN for touch in traced)
+        if problem := _why_not(
+            name, access.get(name), atomics, possible if is_untraced else traced
+        ):
+            if is_untraced:
                 problem += ". Their pointer cannot be traced, so every written array counts"
             raise SplitError(f"{refusal}: {problem}.")
         widths = [touch.width for touch in possible if touch.kind != "load"]
@@ -77,23 +80,25 @@ def _check_names(info: KernelInfo, names: list[str], access: Mapping[str, Any]) 
         raise SplitError(f"A split may declare {MAX_ROW_ARRAYS} arrays by rows.")
 
 
-def _why_not(name: str, declared: Any, atomics: set[str], traced: list[Touch]) -> str | None:
+def _why_not(name: str, declared: Any, atomics: set[str], touches: list[Touch]) -> str | None:
     if isinstance(declared, ByRows) or not (atomics or declared):
         return None
-    by_rows = f"If each block keeps to its own rows, declare {name}=gs.rows()"
+    by_rows = f"If each block keeps to its own rows, declare {_as_keyword(name, 'gs.rows()')}"
     if len(atomics) > 1 or not atomics <= set(REDUCTIONS):
         kinds = " and ".join(sorted(atomics))
         return f"no gs.reduce matches its global atomics on {name} ({kinds}). {by_rows}"
     if not atomics:
         return f"it has no atomics on {name} to reduce. Leave {name} undeclared"
     (operation,) = atomics
-    if declared != Reduced(operation):
-        return (
-            f"its blocks cooperate through global atomics on {name}. "
-            f'Declare split({name}=gs.reduce("{operation}"))'
-        )
-    kinds_used = {touch.kind for touch in traced}
+    kinds_used = {touch.kind for touch in touches}
     if "store" in kinds_used or ("load" in kinds_used and operation == "sum"):
         deed = "writes" if "store" in kinds_used else "reads"
         return f"besides its atomics it {deed} {name}, of which a shard sees only a part. {by_rows}"
+    if declared != Reduced(operation):
+        reduced = _as_keyword(name, f'gs.reduce("{operation}")')
+        return f"its blocks cooperate through global atomics on {name}. Declare split({reduced})"
     return None
+
+
+def _as_keyword(name: str, value: str) -> str:
+    return f"{name}={value}" if name.isidentifier() else f'**{{"{name}": {value}}}'

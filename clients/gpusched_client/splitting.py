@@ -101,11 +101,12 @@ class Splitter:
 
     def _axis(self, launch: jobs.Launch, buffers: list[list[Use | ResidentUse]]) -> Any:
         read = [axis for axis in range(3) if "xyz"[axis] in self._info.block_axes] or [0]
-        by_rows = [_array(b[0]) for b in buffers if isinstance(self._pointer(b).declared, ByRows)]
+        declared = ((_array(buffer[0]), self._pointer(buffer).declared) for buffer in buffers)
+        by_rows = [(array, rows) for array, rows in declared if isinstance(rows, ByRows)]
         if not by_rows:
             return max(reversed(read), key=launch.grid.__getitem__)
-        if all(array.shape[:1] == (1,) for array in by_rows):  # an image that is one row high
-            return read[-1]
+        if all(array.shape[:1] in ((1,), (rows.per_thread,)) for array, rows in by_rows):
+            return read[-1]  # an image that is one row high
         spanned = [axis for axis in read if launch.grid[axis] * launch.block[axis] > 1]
         return (spanned or read)[-1]
 

@@ -84,3 +84,14 @@ def test_what_a_plan_cannot_hold_is_refused(client):
     y.free()
     with pytest.raises(gs.ArgumentError, match="freed"):
         plan.run()
+
+
+def test_steps_share_an_ordinary_input_for_as_long_as_it_stays_the_same(device):
+    with gs.local([device], device_memory="32 MiB") as client:
+        x, y = np.ones(1 << 18, np.float32), client.zeros(1, np.float32)
+        with client.plan() as plan:
+            for step in range(50):
+                x[0] = 1 + step // 25
+                saxpy_over(client, 1)(1, x, y, 1)
+        plan.run()
+        assert y.get() == 75

@@ -103,3 +103,39 @@ def test_a_read_past_the_end_is_the_kernels_fault(trio):
     launch = split_kernel(trio, "window_sum").over(64).split(**{"in": gs.rows()})
     with pytest.raises(gs.KernelFault, match=r"reads row 6\d of in, which has 60"):
         launch(np.zeros(60, "i4"), gs.out(64), 64, 0)
+
+
+def test_writes_beside_atomics_that_cannot_be_traced_are_refused(trio):
+    source = """struct P { int* image[2]; int* counts[2]; };
+    __global__ void k(P p) {
+        atomicAdd(p.counts[blockIdx.y], p.image[blockIdx.y][threadIdx.x] /= 2);
+    }"""
+    declared = {f"p.{name}[{index}]": SUM for name in ("image", "counts") for index in (0, 1)}
+    with pytest.raises(gs.SplitError, match=r'writes p.image.*\*\*{"p.image\[0\]": gs.rows'):
+        trio.kernel(source)[(1, 2), 32].split(**declared)
+
+
+@pytest.mark.parametrize("body", ["b[i].v[0] = first(b[95 - i]);", "b[95 - i] = filled(i);"])
+def test_structs_that_are_passed_by_value_are_checked(trio, body):
+    source = f"""struct B {{ float v[8]; }};
+    __device__ __noinline__ float first(B b) {{ return b.v[threadIdx.x % 8]; }}
+    __device__ __noinline__ B filled(float x) {{ return {{x, x, x, x, x, x, x, x}}; }}
+    __global__ void k(B* b) {{ {INDEX} {body} }}"""
+    with pytest.raises(gs.SplitError, match="owns rows"):
+        trio.kernel(source)[3, 32].split(b=gs.rows())(np.zeros((96, 8), "f4"))
+
+
+def test_a_flat_index_into_rows_is_named(trio):
+    launch = trio.kernel(f"__global__ void k(int* y) {{ {INDEX} y[i] = 1; }}")[20, 32]
+    with pytest.raises(gs.SplitError, match=r"none of its 20 rows.*y.ravel"):
+        launch.split(y=gs.rows())(np.zeros((20, 32), "i4"))
+
+
+def test_an_array_that_could_not_be_spilled_midway_stays_whole(device):
+    source, n = f"__global__ void k(int* y) {{ {INDEX} y[i] += 1; }}", 10 << 20
+    with gs.local([device] * 2, device_memory="32 MiB", spill_memory="30 MiB") as client:
+        launch, y = client.kernel(source).over(n).split(y=gs.rows()), client.zeros(n, "i4")
+        launch.options(shards=2)(y)
+        with pytest.raises(gs.OutOfMemory, match="spill_memory"):
+            launch.options(shards=1)(y)
+        assert (y.get() == 1).all()

@@ -220,3 +220,9 @@ def test_threads_that_are_all_first_to_split_a_kernel_may_each_plan_it(trio):
     with ThreadPoolExecutor(4) as threads:
         everyone = threading.Barrier(4, timeout=120)
         assert list(threads.map(three_times, range(4))) == [{3}] * 4
+
+
+def test_a_flat_image_that_is_one_row_high(trio):
+    source = f"__global__ void k(int* y, int w) {{ {INDEX} y[blockIdx.y * w + i] = i; }}"
+    launch = trio.kernel(source)[(4, 1), 32].split(y=gs.rows(per_thread=128))
+    assert_array_equal(launch(gs.out(128), 128)["y"], np.arange(128))

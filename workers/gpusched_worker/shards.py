@@ -92,6 +92,12 @@ def _breach(kernel: str, part: Part, offset: int, axis: str, block: int, writes:
     deed = f"{kernel} {'writes' if writes else 'reads'} row {offset // rows.row:,} of {name}"
     if offset < 0 or offset + 1 > part.size:
         return KernelFault(f"{deed}, which has {part.size // rows.row:,}. Check its indices.")
+    if block and start >= part.size and not start - rows.halo <= offset:
+        return SplitError(
+            f"{deed} from blockIdx.{axis} = {block:,}, which by gs.rows owns none of its "
+            f"{part.size // rows.row:,} rows. With one flat index, pass {name}.ravel(). "
+            f"With a grid-stride loop, leave {name} undeclared."
+        )
     deed += (
         f" from blockIdx.{axis} = {block:,}, which by gs.rows(halo={rows.halo // rows.row}) owns "
         f"rows {start // rows.row:,} to {end // rows.row - 1:,}."

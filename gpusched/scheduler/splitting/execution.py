@@ -5,7 +5,7 @@ from math import inf, isnan
 
 from msgspec.structs import replace
 
-from gpusched.errors import DataLost, HaloWritten, JobTimeout, Unavailable
+from gpusched.errors import DataLost, HaloWritten, JobTimeout, OutOfMemory, Unavailable
 from gpusched.protocol.jobs import WRITE
 from gpusched.protocol.messages import Problem
 from gpusched.protocol.splits import ShardTimes
@@ -75,6 +75,7 @@ class _Attempt:
         state, crew, job, started = self._state, self._crew, self._job, self._state.now
         in_place = [operand for operand in job.operands if operand.is_in_place]
         if any(operand.part.rows for operand in in_place):
+            self._check_room(in_place)
             if self._is_checked:
                 yield from self._try_out()
             self._begin_effects([operand for operand in in_place if operand.part.rows])
@@ -93,6 +94,18 @@ class _Attempt:
         tally.add(shards, printed)
         tally.download += sum(news.measured.download for news in downloads)
         self._learn(state.now - started)
+
+    def _check_room(self, written: list[Operand]) -> None:
+        """Running out midway would leave them half written."""
+        state, size = self._state, sum(each.part.size for each in written if each.array)
+        workers = (state.workers.get(s.worker) for s in self._dealer.shares if s.start < s.end)
+        room = sum(worker.memory_for(self._job.user) for worker in workers if worker)
+        if size > max(room, state.host.memory):
+            error = OutOfMemory(
+                f"{self._job.kernel.name} writes {size:,} bytes of resident arrays. Its devices "
+                f"hold {room:,}, and the host {state.host.memory:,} (spill_memory)."
+            )
+            raise Halt(Problem.of(error))
 
     def _try_out(self) -> Steps[None]:
         """A few slices on copies, so that a wrong declaration is found before it costs data."""

@@ -45,7 +45,7 @@ _REWRITES = (
     (r"\b__(GNUC|GNUG|linux|unix|x86_64|amd64|aarch64|SSE\w*|ARM_NEON)__\b", r"GPUSCHED_NO_\1"),
     (r"\b(u?int)_fast(16|32)_t\b", r"\1\2_t"),  # as wide as on a card
     (r"\bclock(?=\s*\(\s*\))", "clock64"),  # the C library's counts something else
-    (r"\b__noinline__\b", "__attribute__((noinline))"),  # the standard library uses this word
+    (r"\b__noinline__\b", "GPUSCHED_NOINLINE"),  # the standard library uses this word
     (r"\btypedef[ \t]+(?:unsigned |signed )?long long(?: int)?[ \t]+u?int64_t[ \t]*;", ""),
 )
 

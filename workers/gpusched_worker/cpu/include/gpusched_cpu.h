@@ -62,8 +62,17 @@ void call(void (*typed)(Parameters...)) {
     call<kernel>(typed, std::index_sequence_for<Parameters...>{});
 }
 
+// g++ reports no access to a struct that a call takes or returns, so a checked kernel makes none.
+#ifdef GPUSCHED_CHECKED
+#define GPUSCHED_NOINLINE
+#define GPUSCHED_BODY __attribute__((flatten))
+#else
+#define GPUSCHED_NOINLINE __attribute__((noinline))
+#define GPUSCHED_BODY
+#endif
+
 template <auto kernel>
-void thread_body() {
+GPUSCHED_BODY void thread_body() {
     call<kernel>(kernel);
 }
 

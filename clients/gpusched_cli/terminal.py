@@ -16,7 +16,7 @@ _CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud80
 
 def _as_text(text: str) -> str:
     shown = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
-    encoding = sys.stdout.encoding if sys.stdout else "utf-8"
+    encoding = sys.__stdout__.encoding if sys.__stdout__ else "utf-8"  # rich replaces sys.stdout
     return shown.encode(encoding, "backslashreplace").decode(encoding)
 
 

@@ -2,7 +2,6 @@
 
 import grp
 import os
-import time
 
 import numpy as np
 import pytest
@@ -121,10 +120,11 @@ def test_busy_users_get_seconds_by_their_weights(device):
             launch(1, gs.out(1))
         admin.drain(0)
         jobs = [[each.submit(5_000_000, gs.out(1)) for _ in range(400)] for each in launches]
-        time.sleep(0.2)
+        eventually(lambda: sum(user.waiting for user in admin.status().users) == 800)
+        before = {user.name: user.gpu_seconds for user in admin.status().users}
         admin.resume(0)
         jobs[0][-1].result()
-        seconds = {user.name: user.gpu_seconds for user in admin.status().users}
+        seconds = {each.name: each.gpu_seconds - before[each.name] for each in admin.status().users}
         for user in users:
             user.close(cancel=True)
         assert 2 < seconds["alice"] / seconds["bob"] < 4.5

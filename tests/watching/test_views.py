@@ -44,6 +44,7 @@ def test_top_redraws_in_a_terminal_and_shows_names_as_text(eventful):
     words, seen = [*COMMAND, "top", "--address", eventful.address], b""
     environment = os.environ | {"COLUMNS": "200", "LINES": "40", "TERM": "xterm"}
     process = subprocess.Popen(words, stdout=theirs, env=environment)
+    os.close(theirs)  # so that reading fails if it has crashed
     while seen.count(b"GPU-TIME") < 3:
         seen += os.read(ours, 1 << 16)
     process.send_signal(signal.SIGINT)

@@ -10,6 +10,7 @@ _LEAST_SECONDS = 10e-6  # what a job costs the host, however little the device d
 _NEW_SAMPLE_WEIGHT = 0.3
 _REMEMBERED_PACES = 1024
 _FORGETTING = 0.98  # a job, so that what was once too slow is tried again in the end
+TINY_SECONDS = 300e-6  # about what a run costs the host
 MOVE_SECONDS, MOVE_BYTES_A_SECOND = 500e-6, 10e9
 
 
@@ -26,6 +27,7 @@ class Speeds:
         self.rate = 0.0  # jobs a second, of those workers together
         self.fastest: int | None = None
         self.mostly_computes = True
+        self.tiny_jobs = 0  # lately. A first, tiny trial says little about the jobs that follow
 
     def on(self, worker: int) -> float | None:
         """An untried worker is taken to be the fastest, so that it gets tried."""
@@ -33,7 +35,10 @@ class Speeds:
             return self.seconds.get(worker)
         return 0.99 * self.seconds[self.fastest]
 
-    def learn(self, worker: int, kernel: float, copies: float) -> None:
+    def learn(self, worker: int, kernel: float, copies: float, jobs: int = 1) -> None:
+        self.tiny_jobs = (
+            self.tiny_jobs + jobs if kernel + copies <= TINY_SECONDS else self.tiny_jobs // 2
+        )
         if old := self.seconds.get(worker):
             self.rate -= 1 / old
         sample = self.seconds[worker] = _blend(old, max(kernel + copies, _LEAST_SECONDS))

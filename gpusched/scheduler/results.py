@@ -69,7 +69,7 @@ def _on_success(state: State, run: Run, measured: Measured) -> None:
         position += count
     for speeds, times in samples.items():
         kernel = sum(times) / len(times) / max(run.repeat, 1)
-        speeds.learn(worker, kernel, measured.upload + measured.download)
+        speeds.learn(worker, kernel, measured.upload + measured.download, len(run.tasks))
     if slices := run.tasks[0].slices:
         _on_slice(state, run, slices, measured)
     else:

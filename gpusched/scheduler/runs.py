@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from gpusched.protocol import messages
 from gpusched.protocol.jobs import ARRAY, MAX_BATCH_JOBS, SMALL_BYTES, TRANSFER, WRITE, Launch
 from gpusched.scheduler import endings, fairness, moves, order, storage
+from gpusched.scheduler.costs import TINY_SECONDS
 from gpusched.scheduler.events import ToContext
 from gpusched.scheduler.placement import UNTIMED_SECONDS, may_ever_run
 from gpusched.scheduler.state import (
@@ -22,7 +23,6 @@ from gpusched.scheduler.state import (
 )
 
 # Tiny jobs that are waiting anyway share a run, with its message, its copies and its events.
-_TINY_SECONDS = 300e-6  # about what a run costs the host
 _BATCH_SECONDS, _BATCH_BYTES = 0.002, 32 << 20
 _SLICE_SECONDS = 0.02
 
@@ -56,10 +56,11 @@ def start_run(state: State, client: Client, queue: deque[Task], context: Context
     room = min(_BATCH_BYTES, worker.room_for(client.user))
 
     task, seconds = first, first.speeds.on(worker.id) or UNTIMED_SECONDS
-    is_batch = first.speeds.seconds.get(worker.id, 1) <= _TINY_SECONDS
+    is_batch = first.speeds.seconds.get(worker.id, 1) <= TINY_SECONDS
     is_batch = is_batch and not first.suspect and _may_share(first, first)
     if type(client) is Crew and first.launch.kernel == TRANSFER:
         is_batch = False  # it counts each piece's time from a report of its own
+    most = min(first.speeds.tiny_jobs, MAX_BATCH_JOBS)
     while True:
         job = task.job
         if (index := indices.get(id(task.launch))) is None:
@@ -75,15 +76,11 @@ def start_run(state: State, client: Client, queue: deque[Task], context: Context
         if task.later:
             order.on_started(state, client, task)
 
-        if (
-            not (is_batch and queue)
-            or len(run.tasks) >= MAX_BATCH_JOBS
-            or run.seconds > _BATCH_SECONDS
-        ):
+        if not (is_batch and queue) or len(run.tasks) >= most or run.seconds > _BATCH_SECONDS:
             break
         task = queue[0]
         seconds = task.speeds.seconds.get(worker.id, 1)
-        if seconds > _TINY_SECONDS or run.memory + task.job.memory > room:
+        if seconds > TINY_SECONDS or run.memory + task.job.memory > room:
             break
         if not _may_join(task, first, context, is_following):
             break

@@ -117,7 +117,7 @@ def test_busy_users_get_seconds_by_their_weights(device):
         users = [gs.connect(**service.authorise(name)) for name in ("alice", "bob")]
         launches = [spinner(user) for user in users]
         for launch in launches:
-            launch(1, gs.out(1))
+            launch(5_000_000, gs.out(1))
         admin.drain(0)
         jobs = [[each.submit(5_000_000, gs.out(1)) for _ in range(400)] for each in launches]
         eventually(lambda: sum(user.waiting for user in admin.status().users) == 800)

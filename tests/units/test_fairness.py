@@ -202,3 +202,13 @@ def test_users_who_slow_each_other_on_a_card_pay_for_half_of_it_each():
         run.submit(client)
     run.finish()
     assert [user.seconds for user in run.state.users.values()] == [1.0, 1.0]
+
+
+def test_one_tiny_trial_does_not_batch_the_long_jobs_that_follow_it():
+    run = shared_by([1], [1e-5] * 4)
+    run.submit(0)
+    run.finish()
+    run.seconds[:] = [1.0] * 4
+    run.submit(0, 400)
+    run.finish()
+    assert run.now < 105

@@ -73,13 +73,13 @@ def test_sensors_tell_our_contexts_from_other_programs(eventful):
     ):
         other.stdout.readline()
         eventually(lambda: client.activity().sensors[0].use > 50)
+        eventually(lambda: other.pid in {each.pid for each in client.activity().sensors[0].others})
         (sensors,), worker = client.activity().sensors, client.devices()[0].pid
         other.stdin.write(b"\n")
     assert 10 < sensors.temperature < 100
     assert 10 < sensors.power < 1.2 * sensors.power_limit
     assert 0 < sensors.used < sensors.memory
     pids = {program.pid for program in sensors.others}
-    assert other.pid in pids
     assert pids.isdisjoint(children(worker))
 
 

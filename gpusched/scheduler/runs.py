@@ -1,6 +1,7 @@
 """Forms a run from the head of a queue, and sends it to a context."""
 
 from collections import deque
+from math import inf
 
 from msgspec.structs import replace
 
@@ -20,6 +21,7 @@ from gpusched.scheduler.state import (
     Run,
     State,
     Task,
+    User,
 )
 
 # Tiny jobs that are waiting anyway share a run, with its message, its copies and its events.
@@ -136,11 +138,16 @@ def _may_join(task: Task, first: Task, context: Context, is_following: bool) -> 
     )
 
 
+def has_own_timeout(launch: Launch, user: User) -> bool:
+    """One that ends it before the user's quota does."""
+    return 0 < launch.timeout <= (user.quota.running_time or inf)
+
+
 def with_quota(task: Task) -> Launch:
     launch, most = task.launch, task.user.quota.running_time
-    return (
-        replace(launch, timeout=float(most)) if most and not 0 < launch.timeout <= most else launch
-    )
+    if most and not has_own_timeout(launch, task.user):
+        return replace(launch, timeout=float(most))
+    return launch
 
 
 def _add_launch(state: State, context: Context, task: Task, message: messages.Run) -> int:

@@ -1,7 +1,7 @@
 """One split job, from its trials to the joining of its results."""
 
 from collections import defaultdict
-from math import inf, isnan
+from math import isnan
 
 from msgspec.structs import replace
 
@@ -12,6 +12,7 @@ from gpusched.protocol.splits import ShardTimes
 from gpusched.ranges import Range
 from gpusched.scheduler import blame, storage
 from gpusched.scheduler.costs import Speeds
+from gpusched.scheduler.runs import has_own_timeout
 from gpusched.scheduler.splitting import crews
 from gpusched.scheduler.splitting.choice import Choice
 from gpusched.scheduler.splitting.crews import Halt, Steps, Tally
@@ -46,7 +47,7 @@ def run_split(
             error = Unavailable(f"{job.kernel.name} lost a context {blame.MAX_ATTEMPTS} times.")
             raise Halt(Problem.of(error))
         if not (is_intact and is_mendable and attempts_left and workers):
-            is_own = 0 < job.launch.timeout <= (job.user.quota.running_time or inf)
+            is_own = has_own_timeout(job.launch, job.user)
             raise Halt(
                 _timeout_of(job) if is_own and problem.kind == JobTimeout.__name__ else problem
             )

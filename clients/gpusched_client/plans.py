@@ -99,7 +99,7 @@ class Plan:
         self._session.stager.await_turn(use.array, READ)
         array = np.asarray(use.array, use.dtype, order="C")
         contents = hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest()
-        key = array.dtype, array.shape, contents
+        key = use.at, array.dtype, array.shape, contents  # two parameters stay two arrays
         if key not in self._inputs:
             self._inputs[key] = put(self._client, array)
         return ResidentUse(use.key, use.at, READ, self._inputs[key])

@@ -56,7 +56,10 @@ def checked_pointers(
             name, access.get(name), atomics, possible if is_untraced else traced
         ):
             if is_untraced:
-                problem += ". Their pointer cannot be traced, so every written array counts"
+                problem += (
+                    ". Their pointer cannot be traced, so every written array counts, with every "
+                    "access that cannot be traced. Pass the arrays as parameters of their own"
+                )
             raise SplitError(f"{refusal}: {problem}.")
         widths = [touch.width for touch in possible if touch.kind != "load"]
         checked[at] = Pointer(

@@ -43,6 +43,11 @@ FILES = {
         'struct S { char a[6];\n#include "methods.inl"\n};\n#define VALUE sizeof(S)' + K,
         '#define LOOP(f) void f() { _Pragma("omp parallel") std::vector<int> v; }\n'
         "LOOP(host)\n#define VALUE 7" + K,
+        '#include "macros.h"\n#define QUIET\n#define PUSH QUIET _Pragma("pack(push, 1)")\nPUSH\n'
+        "struct S { char a; short b; int c; };\nPOP\n#define VALUE sizeof(S)" + K,
+        "namespace a { __device__ int f(int) { return 7; } }\n#define USE using namespace a;\nUSE"
+        + OVERLOADED,
+        "#define TIME(n) void time_##n() { struct timeval t; }\nTIME(a)\n#define VALUE 7" + K,
         '#if __has_include("macros.h") && !__has_include("none.h")\n#define VALUE 7\n#endif' + K,
         "#if __CUDACC_VER_MAJOR__ > 9 && !defined(__GNUC__)\n#define VALUE 7\n#endif" + K,
     ],

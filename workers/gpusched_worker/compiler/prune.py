@@ -7,6 +7,7 @@ import re
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
 
 from gpusched.protocol.kernels import Source
 from gpusched_worker.compiler.fragments import Fragment, fragments_in, with_includes
@@ -26,7 +27,7 @@ class Program:
         self._files = source.files
         macros = Macros(source)
         self._macros, self._expanded = macros.words, macros.expanded
-        self._structural = macros.structural
+        self._is_structural, self._outer_words = cache(macros.is_structural), macros.outer_words
         self._scanned = {path: scan(text, macros) for path, text in source.files.items()}
         self._declarations = [d for file in self._scanned.values() for d in file.declarations]
         self._namespaces = _LIBRARY_NAMESPACES.union(
@@ -77,11 +78,15 @@ class Program:
             is_first = declaration.tokens[0].text == declaration.function
             if is_first or self._expanded([declaration.function]) & _FOR_DEVICE:
                 return True
-        is_one_macro = len(declaration.head) == 1 and declaration.head <= self._macros.keys()
-        if is_one_macro and self._expanded(declaration.head) & TYPE_KEYWORDS:
+        if self._type_made_by(declaration) & {"template", "##"}:
             return True
         is_pasted = "##" in self._expanded(declaration.names)
         return is_pasted and bool(self._expanded(declaration.head) & _FOR_DEVICE)
+
+    def _type_made_by(self, declaration: Declaration) -> set[str]:
+        """Its outer words, where it is one macro that defines a type."""
+        words = self._outer_words(*declaration.head) if len(declaration.head) == 1 else set()
+        return words if words & TYPE_KEYWORDS else set()
 
     def _is_host_function(self, declaration: Declaration) -> bool:
         """A virtual or defaulted member stays, since it decides the layout of its class."""
@@ -90,14 +95,17 @@ class Program:
 
     def _is_for_host(self, declaration: Declaration) -> bool:
         head = self._expanded(declaration.head)
-        if declaration.tokens[0].text in self._structural:
+        if self._is_structural(declaration.tokens[0].text) or self._type_made_by(declaration):
             return False
         if self._is_generated(declaration):
             return not head & (_FOR_DEVICE | _NO_STORAGE | TYPE_KEYWORDS)
         if declaration.function:
             return self._is_host_function(declaration) and "const" not in declaration.tokens[0]
         if "using" in head and "namespace" in head:
-            return declaration.tokens[-2].text not in self._namespaces
+            if "using" in declaration.head:
+                return declaration.tokens[-2:][0].text not in self._namespaces
+            named = self._expanded(declaration.names)
+            return bool(named & _HOST_NAMESPACES) or not named & self._namespaces
         return not declaration.is_type and not head & (_FOR_DEVICE | _NO_STORAGE)
 
     def _is_root(self, declaration: Declaration, every_kernel: bool) -> bool:
@@ -109,7 +117,7 @@ class Program:
             return every_kernel
         is_variable = not declaration.function and not declaration.is_type
         implicit = declaration.function == "operator" or {"using", "namespace"} <= head
-        implicit |= declaration.tokens[0].text in self._structural
+        implicit |= self._is_structural(declaration.tokens[0].text)
         return implicit or (is_variable and bool(head & _FOR_DEVICE))
 
     def _reach(self, kernel: str | None) -> set[Declaration]:

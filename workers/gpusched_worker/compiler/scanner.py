@@ -185,7 +185,7 @@ class _Splitter:
         word, has_arguments = self.words[start], self.words[start + 1] == "("
         end = self.partner.get(start + 1, start) if has_arguments else start
         is_declarator = self.words[end + 2] in (";", "=", "[", ",") and self.words[end + 1] != ";"
-        if word in self.macros.whole and (word in self.macros.structural or not is_declarator):
+        if word in self.macros.whole and (not is_declarator or self.macros.is_structural(word)):
             return end + (self.words[end + 1] == ";")
         if self.words[end + 1] in ("{", ":", ";", ""):
             return None

@@ -48,6 +48,8 @@ FILES = {
         "namespace a { __device__ int f(int) { return 7; } }\n#define USE using namespace a;\nUSE"
         + OVERLOADED,
         "#define TIME(n) void time_##n() { struct timeval t; }\nTIME(a)\n#define VALUE 7" + K,
+        "struct P { int x; __device__ constexpr P(int x = 0) : x(x) {} };\n"
+        "__device__ const struct P t[2] { P(3), P(7) };\n#define VALUE t[1].x" + K,
         '#if __has_include("macros.h") && !__has_include("none.h")\n#define VALUE 7\n#endif' + K,
         "#if __CUDACC_VER_MAJOR__ > 9 && !defined(__GNUC__)\n#define VALUE 7\n#endif" + K,
     ],

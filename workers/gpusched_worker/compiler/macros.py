@@ -1,13 +1,13 @@
 """What the macros of a source expand to, as far as their definitions tell."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 from gpusched.protocol.kernels import Source
 from gpusched_worker.compiler.tokens import TOKEN
 
-_MAX_DEPTH = 8  # of macros that only pass a pragma on
+_MAX_DEPTH = 8  # of macros that pass a pragma or a brace on
 _PACKING = re.compile(r'"?\s*pack\b')
 _DEFINE = re.compile(r"#\s*define\s+(\w+)(?:\([^)]*\))?(.*)", re.DOTALL)
 _PASTED_OR_TOKEN = re.compile(rf"\#\#|\#|{TOKEN.pattern}", TOKEN.flags)
@@ -28,20 +28,22 @@ class Macros:
                 if t["directive"]
             ),
         ]
-        bodies: list[tuple[str, set[str]]] = []
+        bodies: list[tuple[str, set[str], Counter[str]]] = []
         users = defaultdict[str, list[str]](list)  # by the macro that they end in
         for name, text in (d.groups() for d in map(_DEFINE.match, directives) if d):
             tokens = _PASTED_OR_TOKEN.finditer(text.replace("\\\n", ""))
             body = [token[0] for token in tokens if not token["comment"]]
             self.words[name].update(word for word in body if len(word) > 1 or word.isidentifier())
             self._outer[name].update(_outside(body, "({<", ")}>"))
-            if body.count("{") != body.count("}"):
-                self._structural.add(name)
             if outer := list(_outside(body, "(", ")")):
                 users[outer[-1]].append(name)
-                bodies.append((name, set(outer)))
+                bodies.append((name, set(outer), Counter(body)))
+        opens = Counter({"{": 1, "}": -1})  # how many braces each leaves open, by any definition
         for _ in range(_MAX_DEPTH):
-            self._structural |= {name for name, outer in bodies if outer <= self._structural}
+            sums = ((name, sum(opens[w] * n for w, n in body.items())) for name, _, body in bodies)
+            opens = Counter({"{": 1, "}": -1} | {name: total for name, total in sums if total})
+            self._structural |= {name for name, outer, _ in bodies if outer <= self._structural}
+        self._structural |= opens.keys() - {"{", "}"}
         fresh = [";", "{", "}", *self.whole]
         while fresh:
             found = users.pop(fresh.pop(), [])

@@ -168,7 +168,8 @@ class Program:
 
     def _host_members(self, members: list[Declaration]) -> Iterator[Declaration]:
         for member in members:
-            if self._is_host_function(member) and member.function not in self._macros:
+            is_whole = member.tokens[-1].text in (";", "}")  # or it may be an initialiser's value
+            if is_whole and self._is_host_function(member) and member.function not in self._macros:
                 yield member
             else:
                 yield from self._host_members(member.members)

@@ -28,6 +28,7 @@ class Simulation:
         self.endings = Counter[tuple[int, int]]()
         self.seen: dict[int, dict[int, tuple[int, ...]]] = {}  # what each job found in its arrays
         self.moved = self.events = 0
+        self.overruns: dict[int, list[int]] = {}  # by run, as on a board
         self._contents: dict[tuple[int, int], tuple[int, ...]] = {}
         self._contexts: dict[int, tuple[int, dict[int, int]]] = {}  # its worker, and its progress
         self._free_at = [0.0] * len(seconds)
@@ -89,7 +90,7 @@ class Simulation:
 
     def kill(self, context: int, cause: Cause, overdue: tuple[int, int] | None = None) -> None:
         progress = self._contexts.pop(context)[1]
-        self.tell(events.ContextLost(context, cause, "killed", progress, overdue))
+        self.tell(events.ContextLost(context, cause, "killed", progress, overdue, self.overruns))
 
     def tell(self, event: events.Event) -> None:
         self.events += 1

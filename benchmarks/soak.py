@@ -89,6 +89,7 @@ class Soak(Simulation):
                     return self.kill(context, Cause.UNKNOWN)
                 if job.parameters == b"overruns":
                     ran.overruns[number - 1] = Problem.of(KernelFault())
+                    self.overruns.setdefault(run.run, []).append(number - 1)
                 self._execute(job, run)
             seconds = self.seconds[self._contexts[context][0]]
             ran.measured = Measured(self.now, 0, 0, [(len(run.jobs), seconds)])

@@ -237,7 +237,7 @@ class Worker(Peer):
             self.quarantine(exit.reason.partition("\n")[0], exit.cause is Cause.CARD_MEMORY)
         if context.id is not None:
             lost = events.ContextLost(
-                context.id, exit.cause, exit.reason, exit.progress, exit.overdue
+                context.id, exit.cause, exit.reason, exit.progress, exit.overdue, exit.overruns
             )
             self.fleet.tell(lost)
             self.health.incidents["crash"] += exit.cause is not Cause.STOPPED or bool(exit.overdue)

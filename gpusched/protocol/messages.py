@@ -390,6 +390,7 @@ class ContextExited(Message):
     reason: str
     progress: dict[int, int]  # of its latest runs
     overdue: tuple[int, int] | None = None  # the run that passed its timeout, and its progress
+    overruns: dict[int, list[int]] = {}  # by run, the indices of the jobs
 
 
 class Load(Message):

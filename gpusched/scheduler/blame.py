@@ -131,11 +131,15 @@ def _judge(state: State, run: Run, loss: Loss) -> list[Task]:
     """Gives the jobs that may run again."""
     results.settle(state, run)
     again = []
-    for task in run.tasks:
+    for index, task in enumerate(run.tasks):
         if task in loss.downloading:
             task.tear()
         is_done = task in loss.completed and not task.failure and _has_nothing_to_report(task)
-        if is_done or run.is_signed:
+        if is_done and index in loss.event.overruns.get(run.id, ()):
+            fault = KernelFault(f"{endings.title(task)} wrote past the end of a resident array.")
+            endings.spoil(task, str(fault))
+            endings.fail(state, run.client, task, Problem.of(fault))
+        elif is_done or run.is_signed:
             unknown = Measured(state.now, nan, nan, [(1, nan)])
             endings.finish(state, run.client, [task], run.context.worker.id, unknown)
         elif error := loss.verdict(run.client, task):

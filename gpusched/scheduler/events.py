@@ -82,6 +82,7 @@ class ContextLost(Struct):
     reason: str
     progress: dict[int, int] | None = None  # by run, where it is known
     overdue: tuple[int, int] | None = None
+    overruns: dict[int, list[int]] = {}
 
 
 class Tick(Struct):

@@ -111,3 +111,16 @@ def test_an_overrun_that_depends_on_the_data_is_found_among_repeated_jobs(client
     jobs = [launch.submit(n) for launch in launches * 300]
     assert "follow wrote past the end of n" in str(jobs[399].exception())
     assert all(job.exception() for job in jobs[399:])
+
+
+def test_an_overrun_is_reported_though_a_later_job_of_its_batch_crashes():
+    source = "__global__ void k(int* y, long long at) { y[at] = 1; }"
+    with gs.local(["cpu"]) as client:
+        launch, (y, z) = client.kernel(source)[1, 1], (client.zeros(1, "i4") for _ in range(2))
+        for array in (y, z) * 20:
+            launch(array, 0)
+        client.drain(0)
+        overrun, crash = launch.submit(y, 1), launch.submit(z, 1 << 44)
+        client.resume(0)
+        assert "wrote past the end" in str(overrun.exception())
+        assert "crashed" in str(crash.exception())

@@ -48,6 +48,19 @@ def read_rows(descriptor: int) -> list[Row]:
     return [Row(*row) for row in _ROW.iter_unpack(os.pread(descriptor, _PULSE, 0)) if row[0]]
 
 
+def read_overruns(descriptor: int) -> dict[int, list[int]]:
+    """For each run that has any, the indices of the jobs that were found to have overrun."""
+    rows = (os.pread(descriptor, _ROW_BYTES, start) for start in range(0, _PULSE, _ROW_BYTES))
+    found = ((_HEAD.unpack_from(row)[0], _overruns_in(row[_OVERRUNS:])) for row in rows)
+    return {run: list(jobs) for run, jobs in found if jobs}
+
+
+def _overruns_in(table: bytes) -> dict[int, int]:
+    if table == _NO_OVERRUNS:
+        return {}
+    return {job: number for job, number in enumerate(memoryview(table).cast("H")) if number}
+
+
 def read_pulse(descriptor: int) -> int:
     return int.from_bytes(os.pread(descriptor, _WORD.size, _PULSE), "little")
 
@@ -92,10 +105,8 @@ class Board:
 
     def overruns(self, run: int) -> dict[int, int]:
         """By the job's index."""
-        found = self._memory[(start := self._offsets[run] + _OVERRUNS) : start + len(_NO_OVERRUNS)]
-        if found == _NO_OVERRUNS:
-            return {}
-        return {job: number for job, number in enumerate(memoryview(found).cast("H")) if number}
+        start = self._offsets[run]
+        return _overruns_in(self._memory[start + _OVERRUNS : start + _ROW_BYTES])
 
     def lanes_overrun_address(self, lane: int) -> int:
         return self._on_device + _LANES + _WORD.size * lane

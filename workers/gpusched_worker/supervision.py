@@ -112,7 +112,8 @@ class ContextProcess:
     def _report(self, cause: Cause, reason: str, overdue: tuple[int, int] | None) -> ContextExited:
         self.is_reported = True
         runs = {row.run: row.progress for row in progress.read_rows(self._board)}
-        return ContextExited(self.token, cause, reason, runs, overdue)
+        overruns = progress.read_overruns(self._board)
+        return ContextExited(self.token, cause, reason, runs, overdue, overruns)
 
     def _explanation(self, last: list[str]) -> str:
         head = os.pread(self._stderr, _REPORT_BYTES, 0).decode(errors="replace")

@@ -3,6 +3,8 @@
 import os
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
 
 
 class Errands:
@@ -13,6 +15,9 @@ class Errands:
     def add(self, errand: Callable[[], object]) -> None:
         self._waiting.append(errand)
         os.eventfd_write(self.doorbell, 1)
+
+    def add_after(self, future: Future[Any], errand: Callable[[], object]) -> None:
+        future.add_done_callback(lambda _: self.add(errand))
 
     def run(self) -> None:
         os.eventfd_read(self.doorbell)

@@ -7,7 +7,6 @@ from typing import Annotated, Any
 from typer import Argument, Option, Typer
 
 from gpusched.config import read_config
-from gpusched.daemon.starting import start_daemon
 from gpusched_cli import checking, jobs, keys, watching
 from gpusched_cli.terminal import errors_as_messages, say, say_json
 
@@ -36,6 +35,8 @@ def _options(defines: list[str] | None, flags: list[str] | None) -> list[str]:
 
 
 def _serve(path: Path | None, ray: dict[str, Any] | None = None) -> None:
+    from gpusched.daemon.starting import start_daemon
+
     with errors_as_messages():
         start_daemon(partial(read_config, path, ray), is_service=True).serve()
 

@@ -95,11 +95,15 @@ def read_arguments(kernel: gs.Kernel, words: list[str]) -> dict[str, Any]:
     return values
 
 
+def _default_path(name: str) -> Path:
+    return Path(f"{name}.out.npy")
+
+
 def output_paths(kernel: gs.Kernel, words: list[str]) -> dict[str, Path]:
     """Checked before the kernel runs, so that its work is not lost."""
     outputs = [name for name, pointee in _pointees(kernel).items() if _is_written(pointee)]
     untyped = [name for name, _, held in kernel.info.leaves() if held.kind == Kind.OPAQUE]
-    paths = {name: Path(f"{name}.out.npy") for name in outputs}
+    paths = {name: _default_path(name) for name in outputs}
     for name, text in _pairs(words).items():
         if name not in outputs + untyped:
             raise gs.ArgumentError(
@@ -166,7 +170,7 @@ def report(result: gs.Result, paths: dict[str, Path]) -> None:
     if result.stdout:
         say(result.stdout.removesuffix("\n"))
     for name in result.keys():  # noqa: SIM118
-        path, array = paths.get(name, Path(f"{name}.out.npy")), result[name]
+        path, array = paths.get(name, _default_path(name)), result[name]
         if isinstance(array, list):
             array = np.concatenate([piece.ravel() for piece in array] or [[]])
         with replacing(path) as file:

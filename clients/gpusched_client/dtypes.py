@@ -9,6 +9,7 @@ import numpy as np
 from gpusched.protocol.kernels import Kind, Type
 
 DType = np.dtype[Any]
+CHARS = "char", "const char"  # which are text as well as numbers
 _LETTERS = {Kind.INT: "i", Kind.ENUM: "i", Kind.FLOAT: "f", Kind.COMPLEX: "c", Kind.BOOL: "b"}
 _LETTERS |= dict.fromkeys((Kind.UINT, Kind.POINTER, Kind.TEXTURE), "u")
 
@@ -63,7 +64,7 @@ def _components(held: Type) -> tuple[Type, int] | None:
 def _same_number(given: DType, held: Type) -> bool:
     if given.itemsize != held.size or given.names:
         return False
-    if held.name in ("char", "const char"):
+    if held.name in CHARS:
         return given.kind in "iuS"
     return given.kind in "iu" if held.kind == Kind.ENUM else native(given) == dtype_of(held)
 

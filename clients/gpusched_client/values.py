@@ -11,6 +11,7 @@ import numpy as np
 
 from gpusched.protocol.kernels import Kind, Type
 from gpusched_client.dtypes import (
+    CHARS,
     DType,
     Mismatch,
     device_dtype,
@@ -65,11 +66,7 @@ def _integer(held: Type) -> Putter:
     def put(value: Any, block: bytearray, at: int, uses: list[Any]) -> None:
         if type(value) is not int:
             value = _unwrapped(value)
-            if (
-                held.name in ("char", "const char")
-                and isinstance(value, str | bytes)
-                and len(value) == 1
-            ):
+            if held.name in CHARS and isinstance(value, str | bytes) and len(value) == 1:
                 value = ord(value)
             if not isinstance(value, int):
                 raise Mismatch(f"got {shown(value)}, where it needs an integer")

@@ -20,7 +20,7 @@ class Belt:
         futures = [self._post.threads.submit(task) for task in tasks]
         self._waiting.append((futures, then))
         for future in futures:
-            future.add_done_callback(lambda _: self._post.bridge.errands.add(self._advance))
+            self._post.bridge.errands.add_after(future, self._advance)
         self._advance()
 
     def _advance(self) -> None:

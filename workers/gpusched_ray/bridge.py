@@ -110,9 +110,7 @@ class Bridge(Agent):
         if not self._is_counting:
             self._is_counting = True
             counted = self.head.submit(self._capacity)
-            counted.add_done_callback(
-                lambda _: self.errands.add(partial(self._on_counted, counted))
-            )
+            self.errands.add_after(counted, partial(self._on_counted, counted))
         for post in reversed(list(self._posts.values())):
             if len(self._posts) > self._wanted and not post.is_granted:
                 post.lose("", is_news=False)

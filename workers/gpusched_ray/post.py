@@ -120,7 +120,7 @@ class Post:
             if not self.is_lost:
                 self.lose(error) if (error := future.exception()) else then(future.result())
 
-        future.add_done_callback(lambda _: self.bridge.errands.add(on_done))
+        self.bridge.errands.add_after(future, on_done)
 
     def _on_located(self, place: tuple[str, str, bool]) -> None:
         node, self.node, is_reached = place

@@ -50,7 +50,8 @@ def read_rows(descriptor: int) -> list[Row]:
 
 def read_overruns(descriptor: int) -> dict[int, list[int]]:
     """For each run that has any, the indices of the jobs that were found to have overrun."""
-    rows = (os.pread(descriptor, _ROW_BYTES, start) for start in range(0, _PULSE, _ROW_BYTES))
+    board = os.pread(descriptor, _PULSE, 0)
+    rows = (board[start : start + _ROW_BYTES] for start in range(0, _PULSE, _ROW_BYTES))
     found = ((_HEAD.unpack_from(row)[0], _overruns_in(row[_OVERRUNS:])) for row in rows)
     return {run: list(jobs) for run, jobs in found if jobs}
 

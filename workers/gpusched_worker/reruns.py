@@ -35,10 +35,8 @@ class Reruns:
             return None
         if launcher.launches_kernels or (addresses := _addresses(layout, len(run.jobs))) is None:
             return None
-        key, enqueue = (
-            (*parameters, len(run.jobs), addresses),
-            partial(_start, launcher, run, layout),
-        )
+        key = *parameters, len(run.jobs), addresses
+        enqueue = partial(_start, launcher, run, layout)
         return self.recorded(launch, key, _SIGHTINGS, enqueue, stream)
 
     def recorded(

@@ -92,7 +92,7 @@ def _breach(kernel: str, part: Part, offset: int, axis: str, block: int, writes:
     deed = f"{kernel} {'writes' if writes else 'reads'} row {offset // rows.row:,} of {name}"
     if offset < 0 or offset + 1 > part.size:
         return KernelFault(f"{deed}, which has {part.size // rows.row:,}. Check its indices.")
-    if block and start >= part.size and not start - rows.halo <= offset:
+    if block and start >= part.size and offset < start - rows.halo:
         return SplitError(
             f"{deed} from blockIdx.{axis} = {block:,}, which by gs.rows owns none of its "
             f"{part.size // rows.row:,} rows. With one flat index, pass {name}.ravel(). "

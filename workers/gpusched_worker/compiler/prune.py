@@ -54,9 +54,7 @@ class Program:
     def pruned(self, kernel: str | None) -> dict[str, str]:
         """The files with only what this kernel needs; with None, what any kernel needs."""
         kept = self._reach(kernel)
-        files, included = {}, dict[str, list[Declaration]]()
-        for declaration in kept:
-            included |= self._included_by(declaration)
+        files, included = {}, self._included_by(*kept)
         for path, file in self._scanned.items():
             characters = list(self._files[path])
             for declaration in included.get(path, self._dropped(file.declarations, kept)):
@@ -149,9 +147,11 @@ class Program:
             )
         return words
 
-    def _included_by(self, declaration: Declaration) -> dict[str, list[Declaration]]:
-        """The files of its fragments, which stay whole but for these host members."""
-        distinct = {(each.path, each.is_members) for each in self._fragments.get(declaration, ())}
+    def _included_by(self, *declarations: Declaration) -> dict[str, list[Declaration]]:
+        """The files of their fragments, which stay whole but for these host members."""
+        distinct = {
+            (f.path, f.is_members) for d in declarations for f in self._fragments.get(d, ())
+        }
         files: dict[str, list[Declaration]] = {}
         for path, is_members in sorted(distinct, reverse=True):
             files |= {each: [] for each in with_includes(path, self._scanned)}

@@ -89,7 +89,7 @@ class DebugInfo:
         name = demangled(entry.name)
         if name in _NUMBER_CLASSES:
             return Type(_NUMBER_CLASSES[name], name, 2)
-        if size in (8, 16) and _COMPLEX.fullmatch(name):
+        if _is_complex(name, size):
             return Type(Kind.COMPLEX, name, size)
         fields: list[Field] = []
         for member in entry.children:
@@ -111,6 +111,10 @@ class DebugInfo:
         return Type(Kind.STRUCT if size else Kind.OPAQUE, name, size, fields=tuple(fields))
 
 
+def _is_complex(name: str, size: int) -> bool:
+    return size in (8, 16) and bool(_COMPLEX.fullmatch(name))
+
+
 def _as_const(held: Type) -> Type:
     if held.const:
         return held
@@ -121,6 +125,6 @@ def _as_const(held: Type) -> Type:
 def _renamed(held: Type, name: str) -> Type:
     if name in ("cudaTextureObject_t", "CUtexObject"):
         return Type(Kind.TEXTURE, name, held.size)
-    if held.size in (8, 16) and _COMPLEX.fullmatch(name):
+    if _is_complex(name, held.size):
         return Type(Kind.COMPLEX, name, held.size)
     return replace(held, name=name)

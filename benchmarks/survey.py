@@ -239,12 +239,12 @@ def main() -> None:
                 "-c",
                 code,
             ]
-            for line in subprocess.run(
-                words, stdout=subprocess.PIPE, text=True
-            ).stdout.splitlines():
-                if line.startswith('["'):
-                    title, column, seconds = json.loads(line)
-                    figures[title, column] = seconds
+            with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as child:
+                for line in child.stdout or ():
+                    if line.startswith('["'):
+                        title, column, seconds = json.loads(line)
+                        figures[title, column] = seconds
+                        print(f"{title}, {column}: {1e6 * seconds:,.0f} µs", file=sys.stderr)
     columns = list(dict.fromkeys(column for _, column in figures))
     print(f"| µs a job | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}")
     for title in arguments.cases:

@@ -178,6 +178,14 @@ def test_an_update_of_a_neighbours_row(trio, place):
     assert np.asarray(y).tolist() == [1] + [6] * 192
 
 
+def test_one_inner_block_that_writes_its_halo_costs_no_data(trio, place):
+    kernel = trio.kernel(
+        f"__global__ void k(int* y) {{ {INDEX} if (i != 96) y[i + (i == 95)]++; }}"
+    )
+    in_three(kernel[60, 32], y=gs.rows(halo=1))(y := place(np.ones(1920, "i4")))
+    assert np.asarray(y).tolist() == [2] * 95 + [1] + [2] * 1824
+
+
 @pytest.mark.parametrize(
     ("operation", "atomic"),
     [

@@ -21,6 +21,7 @@ from gpusched.scheduler.splitting.privates import Privates
 from gpusched.scheduler.splitting.shares import Dealer, Share
 from gpusched.scheduler.state import Array, Crew, State, Worker
 
+_TRIALS_A_SHARE = 8  # so that a trial's copy fits beside the share
 _PASSING = (DataLost.__name__, Unavailable.__name__)  # a private copy went with its context
 
 
@@ -78,7 +79,7 @@ class _Attempt:
         if any(operand.part.rows for operand in in_place):
             self._check_room(in_place)
             if self._is_checked:
-                yield from self._try_out()
+                yield from self._try_out(in_place)
             self._begin_effects([operand for operand in in_place if operand.part.rows])
         if any(operand.target and operand.part.rows for operand in job.operands):
             crew.task.tear()
@@ -108,12 +109,19 @@ class _Attempt:
             )
             raise Halt(Problem.of(error))
 
-    def _try_out(self) -> Steps[None]:
-        """A few slices on copies, so that a wrong declaration is found before it costs data."""
-        slices = self._job.slices
-        for index in sorted({0, slices // 2, slices - 1}):
-            (share,) = (share for share in self._dealer.shares if share.start <= index < share.end)
-            self._add(share, (index, index + 1), None)
+    def _try_out(self, written: list[Operand]) -> Steps[None]:
+        """On copies, so that a wrong declaration is found before it costs data.
+
+        Any block may rightly write a halo, which needs another way of splitting, so then all run.
+        """
+        has_halo = any(operand.part.rows and operand.part.rows.halo for operand in written)
+        samples = sorted({0, self._job.slices // 2, self._job.slices - 1})
+        for share in self._dealer.shares:
+            own, size = range(share.start, share.end), 1
+            if has_halo:
+                size = max(min(len(own) // _TRIALS_A_SHARE, share.most), 1)
+            for first in own[::size] if has_halo else filter(own.__contains__, samples):
+                self._add(share, (first, min(first + size, share.end)), None)
         yield from crews.all_news(self._crew)
 
     def _begin_effects(self, written: list[Operand]) -> None:

@@ -59,6 +59,16 @@ def test_run_reads_and_writes_npy_files(run, tmp_path):
     assert np.load(tmp_path / "y.npy").max() == 10
 
 
+def test_run_covers_every_element_of_nested_lists(run, tmp_path):
+    ones = str([[1] * 300] * 2)
+    run("saxpy", "a=2", f"x={ones}", f"y={ones}", "n=600")
+    assert np.load(tmp_path / "y.out.npy").tolist() == [[3] * 300] * 2
+    source = "__global__ void k(const float2* a, float* b) { if (!threadIdx.x) *b = a[1].y; }"
+    (tmp_path / "a.cu").write_text(source)
+    run("k", "a=[(1, 2), (3, 4)]", "b=out:2")
+    assert np.load(tmp_path / "b.out.npy").tolist() == [4, 0]
+
+
 PLANE = """#include <cuda_bf16.h>
 __global__ void plane(const __nv_bfloat16* a, __nv_bfloat16* b, int* c) {
     if (!threadIdx.x && !threadIdx.y) *b = *a;
@@ -108,6 +118,7 @@ def test_what_a_kernel_prints_stays_text(run, monkeypatch):
         (["--save", "y=x.npy/z.npy"], "cannot be written"),
         (["a=2", "x=[1,2,3]", "y=out:1", "n=3"], "Give --over"),
         (["y=out:1:,"], "no dtype"),
+        (["--over", "1,000"], "Write 1000 or 1x000"),
     ],
 )
 def test_run_explains_bad_input(run, words, cause):

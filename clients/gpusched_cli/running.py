@@ -3,6 +3,8 @@
 import ast
 import os
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -14,8 +16,9 @@ from gpusched.protocol.kernels import Kind, Type
 from gpusched_cli.options import running_daemon
 from gpusched_cli.saving import replacing, write_array
 from gpusched_cli.terminal import say
-from gpusched_client.dtypes import dtype_of
+from gpusched_client.dtypes import Mismatch, dtype_of
 from gpusched_client.markers import Out
+from gpusched_client.values import from_list
 
 _WORDS = {
     "true": True,
@@ -47,6 +50,9 @@ def _pairs(words: list[str]) -> dict[str, str]:
 def _numbers(text: str) -> tuple[int, ...]:
     if not re.fullmatch(r"\d{1,18}([x,]\d{1,18})*", text):
         raise gs.ArgumentError(f"{text!r} is no size. Write it as 1024 or 1080x1920.")
+    if re.fullmatch(r"\d{1,3}(,\d{3})+", text):
+        whole, axes = text.replace(",", ""), text.replace(",", "x")
+        raise gs.ArgumentError(f"{text} may be one number or several. Write {whole} or {axes}.")
     return tuple(map(int, re.split("[x,]", text)))
 
 
@@ -146,7 +152,7 @@ def size(
         return kernel.over(_numbers(over), threads, shared)
     pointers = _pointees(kernel)
     shapes = {
-        (len(value),) if isinstance(value, list | tuple) else value.shape
+        _shape_of(value, pointers[name]) if isinstance(value, list | tuple) else value.shape
         for name, value in values.items()
         if isinstance(value, Out | np.ndarray)
         or (name in pointers and isinstance(value, list | tuple))
@@ -164,6 +170,16 @@ def size(
             "Give --over, or --grid and --block."
         )
     return kernel.over(prod(shape) if axes == 1 else shape, threads, shared)
+
+
+def _shape_of(values: Sequence[Any], pointee: Type) -> tuple[int, ...]:
+    """In elements, so the parts of a vector or a struct make no axis."""
+    if pointee.kind == Kind.POINTER:
+        return (len(values),)
+    with suppress(Mismatch):  # the call says what is wrong
+        shape, parts = from_list(values, pointee).shape, dtype_of(pointee).shape
+        return shape[: -len(parts)] if parts and len(shape) > len(parts) else shape
+    return (len(values),)
 
 
 def report(result: gs.Result, paths: dict[str, Path]) -> None:

@@ -50,14 +50,20 @@ def read_source(
 def _content(source: PathLike | bytes) -> tuple[str, str | bytes]:
     if isinstance(source, bytes):
         return "the binary", source or b"\0"
-    if isinstance(source, str) and ("\n" in source or not source.lower().endswith(_SUFFIXES)):
+    if isinstance(source, str) and not _is_path(source.strip()):
         if _PTX.search(source) and "__global__" not in source:
             return "the PTX", source.encode()
         return _TEXT_NAME, _clean(_TEXT_NAME, source)
     if not isinstance(source, str | os.PathLike):
         raise CompileError(f"A source is CUDA C++ text or a path, not {type(source).__name__}.")
-    path = Path(source).expanduser().absolute()
-    return str(path), _read(path) or b"\0" if path.suffix in _BINARY_SUFFIXES else _read_text(path)
+    path = Path(source.strip() if isinstance(source, str) else source).expanduser().absolute()
+    is_binary = path.suffix.lower() in _BINARY_SUFFIXES
+    return str(path), _read(path) or b"\0" if is_binary else _read_text(path)
+
+
+def _is_path(text: str) -> bool:
+    is_one_word = bool(re.fullmatch(r"[\w./~-]+", text))
+    return is_one_word or ("\n" not in text and text.lower().endswith(_SUFFIXES))
 
 
 def _read(path: Path) -> bytes:

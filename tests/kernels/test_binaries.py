@@ -11,6 +11,7 @@ from gpusched_worker.compiler.service import Compiler
 from support import SAXPY, floats
 
 SIGNATURE = "float a, const float* x, float* y, size_t n"
+PTX, CUBIN = 1, 2
 
 
 @pytest.fixture(scope="module")
@@ -28,16 +29,22 @@ def binaries(compiler, target):
     source = Source("a.cu", {"a.cu": SAXPY})
     other = "sm_75" if target != "sm_75" else "sm_90"
     cubins = {arch: compiler.build(source, arch).image for arch in (other, target)}
-    entries = b"".join(
-        struct.pack("<HHIQ8xHHI8xQ16x", 2, 0x101, 64, len(image), 8, 1, int(arch[3:]), 0x11) + image
-        for arch, image in cubins.items()
-    )
     return {
         "ptx": compiler.inspect(source, "sm_75").ptx.encode(),
         "cubin": cubins[target],
-        "fatbin": struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(entries)) + entries,
+        "fatbin": fatbin(*((CUBIN, arch, image) for arch, image in cubins.items())),
         "foreign": cubins[other],
     }
+
+
+def fatbin(*held):
+    """Each entry's header points to its compile options, which are empty."""
+    header = struct.Struct("<HHIQ4xIHHI8xQ16xI12x")
+    entries = b"".join(
+        header.pack(kind, 0x101, 80, len(image), 64, 8, 1, int(arch[3:]), 0x11, 72) + image
+        for kind, arch, image in held
+    )
+    return struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(entries)) + entries
 
 
 def build(compiler, target, binary, signature=None, kernel=None):
@@ -72,12 +79,39 @@ def test_a_binary_that_does_not_fit_names_both_sides(compiler, target, binaries)
 
 @pytest.mark.parametrize("form", ["ptx", "cubin", "fatbin"])
 def test_a_cut_binary_is_refused(compiler, target, binaries, form):
-    for length in (1, 20, len(binaries[form]) // 2):
+    for length in (1, 20, len(binaries[form]) // 2, len(binaries[form]) - 9):
         with pytest.raises(gs.CompileError):
             build(compiler, target, binaries[form][:length])
 
 
-def test_the_cpu_device_refuses_binaries(cpu_client, binaries):
+@pytest.mark.parametrize("typed", ["__global__ void saxpy(\n{});", "{};", "// x, y\n{} /* ; */"])
+def test_a_signature_as_people_paste_it(compiler, target, binaries, typed):
+    info = build(compiler, target, binaries["cubin"], typed.format(SIGNATURE))
+    assert info.signature == f"saxpy({SIGNATURE})"
+
+
+def test_a_cubin_for_one_card_goes_to_no_later_one(compiler, binaries):
+    ptx = Source("file", {}, binary=binaries["ptx"].replace(b"sm_75", b"sm_100a"))
+    cubin = compiler.build(ptx, "sm_100").image
+    assert build(compiler, "sm_100", cubin).name == "saxpy"
+    with pytest.raises(gs.CompileError, match="sm_100 alone, and the card is sm_103"):
+        build(compiler, "sm_103", cubin)
+
+
+def test_ptx_stands_in_for_a_compressed_cubin(compiler, target, binaries):
+    compressed, ptx = (CUBIN, target, b"\x28\xb5\x2f\xfd" * 2), binaries["ptx"] + b"\0"
+    both = fatbin(compressed, (PTX, "sm_75", ptx + bytes(-len(ptx) % 8)))
+    assert build(compiler, target, both).name == "saxpy"
+    with pytest.raises(gs.CompileError, match="is compressed"):
+        build(compiler, target, fatbin(compressed))
+
+
+def test_the_cpu_device_refuses_binaries(cpu_client, binaries, tmp_path):
+    (path := tmp_path / "A.CUBIN").write_bytes(binaries["cubin"])
+    with pytest.raises(gs.CompileError, match="a binary needs a card"):
+        cpu_client.kernel(f"{path}\n")
+    with pytest.raises(gs.CompileError, match="saxpy cannot be read"):
+        cpu_client.kernel("kernels/saxpy")
     with pytest.raises(gs.CompileError, match="a binary needs a card"):
         cpu_client.kernel(binaries["ptx"].decode())
 

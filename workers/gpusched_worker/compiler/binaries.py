@@ -4,6 +4,7 @@ import re
 import struct
 from collections.abc import Iterator
 from concurrent.futures import Executor
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -13,17 +14,26 @@ from gpusched_worker.compiler import nvrtc, toolkit
 from gpusched_worker.compiler.cubin import Cubin
 from gpusched_worker.compiler.names import demangled, kernel_name
 from gpusched_worker.compiler.ptx import Ptx
+from gpusched_worker.compiler.tokens import TOKEN
 from gpusched_worker.compiler.unit import compile_unit, listing
 
 _ELF, _FATBIN = b"\x7fELF", b"\x50\xed\x55\xba"
 _FATBIN_ENTRY = struct.Struct("<H2xIQ12xI")  # kind, header size, payload size, architecture
 _PTX_ENTRY = 1
+_PROTOTYPE = re.compile(r'[\w\s":]*\((.*)\)', re.DOTALL)
 _HEADERS_FOR_TYPES = {
     "half": "cuda_fp16.h",
     "bfloat16": "cuda_bf16.h",
     "Complex": "cuComplex.h",
     "std::complex": "complex",
 }
+
+
+class _Entry(NamedTuple):
+    architecture: int
+    is_ptx: bool
+    header: bytes
+    image: bytes
 
 
 class Precompiled:
@@ -35,7 +45,7 @@ class Precompiled:
             self.cubin = Cubin(self.image)
         except (struct.error, ValueError, IndexError):
             raise CompileError(
-                f"{source.path} is damaged, or is no PTX, cubin or fatbin."
+                f"{source.path} is damaged, or is no cubin, fatbin or PTX in UTF-8."
             ) from None
 
     def chosen(self) -> str:
@@ -81,7 +91,10 @@ class Precompiled:
         )
 
     def _declared(self, info: KernelInfo, signature: str) -> tuple[Field, ...]:
-        types, semicolon, parameters = signature.rpartition(";")
+        signature = TOKEN.sub(lambda token: " " if token["comment"] else token[0], signature)
+        types, semicolon, parameters = signature.rstrip("; \t\r\n").rpartition(";")
+        if prototype := _PROTOTYPE.fullmatch(parameters):
+            parameters = prototype[1]
         headers = [header for word, header in _HEADERS_FOR_TYPES.items() if word in signature]
         text = "".join(f"#include <{header}>\n" for header in headers)
         text += f"{types}{semicolon}\n#define PARAMETERS {' '.join(parameters.split())}\n"
@@ -102,21 +115,28 @@ class Precompiled:
     def _for_target(self) -> bytes:
         code, path = self._source.binary, self._source.path
         if code.startswith(_ELF):
-            entries = [(Cubin(code).architecture, code, False)]
+            entries = [_Entry(Cubin(code).architecture, False, b"", code)]
         elif code.startswith(_FATBIN):
             entries = list(_fatbin_entries(code))
         else:
             self.ptx = code.decode("utf-8-sig").rstrip("\0")
             return self._assemble()
         card = int(self._target.removeprefix("sm_"))
-        for architecture, image, is_ptx in sorted(entries, reverse=True):
-            if not is_ptx and architecture <= card and architecture // 10 == card // 10:
-                if not image.startswith(_ELF):
-                    raise CompileError(f"{path} is compressed. Build it with --compress-mode=none.")
-                return image if Cubin(image).is_linked else self._link(image)
-        if any(is_ptx and architecture <= card for architecture, _, is_ptx in entries):
-            return self._link(code)
-        held = ", ".join(sorted({f"sm_{architecture}" for architecture, _, _ in entries}))
+        old_enough = sorted((e for e in entries if e.architecture <= card), reverse=True)
+        cubins = [e for e in old_enough if not e.is_ptx and e.architecture // 10 == card // 10]
+        for entry in cubins:
+            if entry.image.startswith(_ELF):
+                cubin = Cubin(entry.image)
+                if entry.architecture == card or not cubin.is_for_one_card:
+                    return entry.image if cubin.is_linked else self._link(entry.image)
+        # nvJitLink would prefer a compressed cubin, and then leave its kernels out.
+        if ptx := b"".join(e.header + e.image for e in old_enough if e.is_ptx):
+            return self._link(code[:6] + struct.pack("<HQ", 16, len(ptx)) + ptx)
+        if not all(entry.image.startswith(_ELF) for entry in cubins):
+            raise CompileError(f"{path} is compressed. Build it with --compress-mode=none.")
+        held = ", ".join(
+            sorted({f"sm_{e.architecture}{' alone' * (e in cubins)}" for e in entries})
+        )
         raise CompileError(
             f"{path} was built for {held}, and the card is {self._target}. "
             f"Build it with -arch={self._target}, or pass its source or PTX."
@@ -139,7 +159,7 @@ def _opaque(size: int) -> Type:
     return Type(Kind.OPAQUE, f"<{size} bytes>", size)
 
 
-def _fatbin_entries(fatbin: bytes) -> Iterator[tuple[int, bytes, bool]]:
+def _fatbin_entries(fatbin: bytes) -> Iterator[_Entry]:
     position, size = struct.unpack_from("<6xHQ", fatbin)
     end = position + size
     while position < end:
@@ -147,5 +167,6 @@ def _fatbin_entries(fatbin: bytes) -> Iterator[tuple[int, bytes, bool]]:
         start = position + header
         if not header or start + payload > len(fatbin):
             raise ValueError
-        yield architecture, fatbin[start : start + payload], kind == _PTX_ENTRY
+        image = fatbin[start : start + payload]
+        yield _Entry(architecture, kind == _PTX_ENTRY, fatbin[position:start], image)
         position = start + payload

@@ -1,9 +1,12 @@
 """Reads a cubin's kernels, their resources and their parameters' sizes from its ELF sections."""
 
+import re
 import struct
 from collections.abc import Iterator
+from math import prod
 from typing import Any, NamedTuple
 
+_HEADER = struct.Struct("<32xQQI2xHH2xHH")
 _SECTION = struct.Struct("<IIQQQQIIQQ")
 _SYMBOL = struct.Struct("<IBBHQQ")
 _ENTRY_FLAG, _EXECUTABLE = 0x10, 2
@@ -28,9 +31,11 @@ class Global(NamedTuple):
 
 class Cubin:
     def __init__(self, image: bytes) -> None:
-        table, flags = struct.unpack_from("<QI", image, 40)
-        count, names_index = struct.unpack_from("<HH", image, 60)
+        segments, table, flags, *segment_table, count, names_index = _HEADER.unpack_from(image)
+        if segments + prod(segment_table) > len(image):  # the driver takes no length
+            raise ValueError
         self.architecture: int = (flags >> 8 if image[8] >= 8 else flags) & 0xFF
+        self.is_for_one_card = bool(re.search(rb"-arch sm_\d+a\b", image))  # in the tools' note
         self.is_linked = image[16] == _EXECUTABLE
         rows = [_SECTION.unpack_from(image, table + i * _SECTION.size) for i in range(count)]
         names = [_string(image, rows[names_index][4] + row[0]) for row in rows]

@@ -121,6 +121,8 @@ def test_the_page_says_when_the_daemon_has_gone_and_recovers(device, browser):
         page.get_by_text("Live").wait_for()
         service.kill()
         page.locator("body.stale").wait_for()
+        page.dblclick("#pause")
+        assert page.inner_text("#connection") != "Live"
         service.restart()
         page.get_by_text("Live").wait_for()
         assert "ready" in page.inner_text("#devices")

@@ -51,25 +51,32 @@ async function fetchData() {
   return response.json();
 }
 
+let isPaused = false;
+let problem = "";
+
+function showConnection() {
+  const textContent = isPaused ? "Paused" : problem || "Live";
+  document.body.classList.toggle("stale", problem !== "");
+  Object.assign(byId("connection"), { textContent, className: problem && "bad" });
+}
+
 async function refresh() {
-  let problem = "";
   try {
     const data = await fetchData();
     byId("devices").replaceChildren(...data.devices.map(card));
     for (const [id, table] of Object.entries(data.tables)) fill(byId(id), table);
     timeline.show(data.spans, data.now);
+    problem = "";
   } catch (error) {
     problem = error.message;
   }
-  document.body.classList.toggle("stale", problem !== "");
-  Object.assign(byId("connection"), { textContent: problem || "Live", className: problem && "bad" });
+  showConnection();
 }
 
-let isPaused = false;
 byId("pause").onclick = () => {
   isPaused = !isPaused;
   byId("pause").ariaPressed = isPaused;
-  byId("connection").textContent = isPaused ? "Paused" : "Live";
+  showConnection();
 };
 
 for (;;) {

@@ -1,7 +1,7 @@
 """Handles on jobs and sweeps that the daemon keeps. Dropping a handle changes nothing."""
 
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import CancelledError, Future
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -10,6 +10,7 @@ from gpusched.protocol import detached
 from gpusched.protocol.detached import Entry
 from gpusched_client import keeping, records
 from gpusched_client.fetchers import fetchers
+from gpusched_client.futures import Callback, ResultFuture
 from gpusched_client.results import Result
 from gpusched_client.uses import RaggedUse, Use
 
@@ -89,7 +90,7 @@ class Sweep(_Kept):
         return bool(self._order("cancel"))
 
 
-class DetachedJob(_Kept, Future[Result]):
+class DetachedJob(_Kept, ResultFuture):
     """A future that fetches its result only once somebody waits for it."""
 
     def __init__(self, client: "Client", entry: Entry) -> None:
@@ -120,7 +121,7 @@ class DetachedJob(_Kept, Future[Result]):
                 raise
         return super().exception()  # it has ended, and is on its way
 
-    def add_done_callback(self, fn: Callable[[Future[Result]], object]) -> None:
+    def add_done_callback(self, fn: Callback) -> None:
         super().add_done_callback(fn)
         self._watch()
 

@@ -4,11 +4,12 @@ import logging
 import threading
 import weakref
 from collections.abc import Generator
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError
 from time import sleep
 from typing import TYPE_CHECKING, Any
 
 from gpusched.protocol.kernels import KernelInfo
+from gpusched_client.futures import ResultFuture
 from gpusched_client.results import Result
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ class _Guard(type(threading.RLock())):  # type: ignore[misc]
         pass
 
 
-class Job(Future[Result]):
+class Job(ResultFuture):
     """A `concurrent.futures.Future` that can also be awaited."""
 
     _unread: "weakref.finalize[..., Job] | None" = None
@@ -43,7 +44,7 @@ class Job(Future[Result]):
         self._condition, self._state = _Guard(), "PENDING"  # and the rest of Future.__init__
         self._result = self._exception = None
         self._waiters: list[Any] = []
-        self._done_callbacks: list[Any] = []
+        self._done_callbacks = []
         self._session, self.info = session, info
 
     def result(self, timeout: float | None = None) -> Result:

@@ -75,6 +75,9 @@ class DeviceArray(Resident):
             raise ValueError("A resident array reaches the host only as a copy.")
         return np.asarray(self.get(), dtype)
 
+    def __copy__(self) -> "DeviceArray":
+        return put(self._client, self.get())
+
     def get(self, rows: Rows = None) -> Array:
         """Its contents after the jobs submitted so far: all, one row, or a slice of rows."""
         self._refuse_in_plan()

@@ -1,4 +1,5 @@
 import concurrent.futures
+import copy
 import gc
 import os
 
@@ -214,3 +215,11 @@ def test_many_small_sets_keep_their_order(client):
             held[one].set(step, rows)
             expected[one, rows] = step
     assert np.array_equal([each.get() for each in held], expected)
+
+
+def test_a_copy_has_contents_and_a_life_of_its_own(client):
+    original = client.put(floats(1, 2))
+    copied = copy.copy(original)
+    original.set(0)
+    original.free()
+    assert copied.get().tolist() == [1, 2]

@@ -242,6 +242,15 @@ def test_awaiting_and_calling_inside_an_event_loop(client):
     assert asyncio.run(main()) == [1, 2, 3]
 
 
+def test_asyncio_waits_for_jobs(client):
+    async def main():
+        job = spinner(client).submit(A_WHILE, gs.out(1))
+        assert await asyncio.wait([job], timeout=0.001) == (set(), {job})
+        assert await asyncio.wait([job]) == ({job}, set())
+
+    asyncio.run(main())
+
+
 def test_a_timeout_leaves_the_job_running_and_a_queued_job_can_be_cancelled(client):
     spin, count = spinner(client), client.empty(1, np.int32)
     count[:] = 0

@@ -64,6 +64,7 @@ def test_it_is_a_future_and_a_call_writes_back(client):
     assert [job.result()["y"][1] for job in jobs] == [1, 3, 5]
 
     async def awaiting():
+        assert (await asyncio.wait([client.job(jobs[1].id)]))[0]
         return await client.job(jobs[2].id)
 
     assert asyncio.run(awaiting())["y"][1] == 5

@@ -119,10 +119,11 @@ class Keeper(Agent):
                 jobs = store.latest(None if asker.is_admin else user, min(request.most, 10_000))
                 return Reply(list(map(self._entry, jobs)))
         # An admin may see and stop others' jobs, but gets nobody's results.
-        is_open = asker.is_admin and not isinstance(request, detached.Read)
-        if (owner := getattr(request, "user", "") or user) != user and not asker.is_admin:
-            raise Denied("Only an admin may act on another user's job.")
-        if not (job := store.find(owner, request.job, is_open)):
+        is_private = isinstance(request, detached.Read) or getattr(request, "action", "") == "rerun"
+        is_open, named = asker.is_admin and not is_private, getattr(request, "user", "")
+        if named not in ("", user) and not is_open:
+            raise Denied("Only an admin may look at or stop another user's job.")
+        if not (job := store.find(named or user, request.job, is_open and not named)):
             return Reply()
         reply = Reply([entry := self._entry(job)])
         match request:
@@ -136,6 +137,8 @@ class Keeper(Agent):
                     if size >= BATCH_BYTES or len(reply.results) >= BATCH_PIECES:
                         break
                 return None if may_wait and request.waits and not reply.results else reply
+        if entry.user != user:
+            log.info("%s has ordered: %s %s's %s.", user, request.action, entry.user, entry.id)
         reply.count = self._carry_out(request.action, job, entry.user)
         return reply
 

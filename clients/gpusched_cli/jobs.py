@@ -69,6 +69,13 @@ def cancel(
 
 
 @commands.command()
+def delete(job: Job, address: Address = None) -> None:
+    """Stop a detached job, and remove its inputs and results, fetched or not."""
+    with connected(address) as client:
+        client.job(job).delete()
+
+
+@commands.command()
 def drain(device: Device, address: Address = None) -> None:
     """Let a device's jobs end and give it no more. Its state is then "drained". For admins."""
     with connected(address) as client:
@@ -112,4 +119,6 @@ def fetch(
         say(f"Saved in {folder}: {saved:,}")
         for index, failure in failures.items():
             say(f"Item {index}: {failure}")
+        if delete and failures:
+            say(f"It is kept for --rerun. To give it up: gpusched delete {kept.id}")
     sys.exit(NO if failures else 0)

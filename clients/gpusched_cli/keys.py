@@ -1,5 +1,6 @@
 """`gpusched keys`: a remote user makes a key, and the daemon's admin authorises it."""
 
+import os
 import socket
 from pathlib import Path
 from typing import Annotated
@@ -22,7 +23,17 @@ def _daemon(path: Path | None) -> tuple[Config, keys.Keyring]:
         raise ConfigError(f"There is no {path}. Give the daemon's config with --config.")
     config = read_config(path)
     is_systems = path.resolve() == _SYSTEM_CONFIG and not config.state_dir
+    if not (is_systems or config.state_dir) and _is_root_for_another(path, config):
+        raise ConfigError(
+            f"{path} names no state_dir, so the keys belong in the home of the daemon's user. "
+            "Run this as that user, or set state_dir."
+        )
     return config, keys.Keyring(_SYSTEM_STATE if is_systems else config.state_folder)
+
+
+def _is_root_for_another(path: Path, config: Config) -> bool:
+    files = path, Path((config.address or "").removeprefix("ipc://") or path)
+    return os.geteuid() == 0 and any(file.exists() and file.stat().st_uid for file in files)
 
 
 @commands.command()

@@ -161,6 +161,9 @@ class Connection:
     def _handle(self, message: messages.ToClient | None) -> None:
         if isinstance(message, JobNews):
             return self.on_job_news(message)
+        if isinstance(message, messages.Credit):
+            self.welcome = replace(self.welcome, max_jobs=message.max_jobs)
+            return None
         if isinstance(message, messages.Devices):
             self.devices = message.devices
         if message is None:

@@ -86,7 +86,7 @@ class Inquiries:
             live = self.session.ask(
                 lambda n: messages.CancelNamed(n, job, user), messages.Acknowledged
             )
-        return kept or live.count
+        return kept + live.count
 
     def drain(self, device: int, is_drained: bool = True) -> None:
         """Let its jobs end and move its arrays away, until `resume`. Only an admin may."""

@@ -34,7 +34,7 @@ class Session(Connection):
         self._bytes = self._futures = 0
         self.announcer = Announcer(self.result_of)
         super().__init__(link, on_end)
-        self._max_jobs, self._max_bytes = self.welcome.max_jobs, self.welcome.max_bytes
+        self._max_bytes = self.welcome.max_bytes
         self.recording = ContextVar[Any]("plan")  # the plan that takes this thread's calls
         self.stager = Stager(self.pool, self._await_turn)
 
@@ -77,7 +77,7 @@ class Session(Connection):
         def has_credit() -> bool:
             jobs = len(self._unfinished)
             has_bytes = self._bytes <= self._max_bytes or jobs < self.least_jobs
-            return has_bytes and jobs < self._max_jobs
+            return has_bytes and jobs < self.welcome.max_jobs
 
         self.check_open()
         self.wait(has_credit)
@@ -87,7 +87,7 @@ class Session(Connection):
         unfinished, outbox, future = self._unfinished, self.outbox, staged.job
         while True:
             with outbox.lock:
-                if len(unfinished) < self._max_jobs and not self.ended:
+                if len(unfinished) < self.welcome.max_jobs and not self.ended:
                     staged.id = number = next(self.numbers)
                     batch, index = outbox.batch_for(launch)
                     job = jobs.Job(

@@ -21,10 +21,13 @@ def name_of(uid: int) -> str:
 
 
 def group_ids(names: list[str] | None) -> set[int]:
+    return {os.getgid()} if names is None else set(map(_group_id, names))
+
+
+def _group_id(name: str) -> int:
     try:
-        return {os.getgid()} if names is None else {grp.getgrnam(name).gr_gid for name in names}
-    except KeyError as error:
-        name = str(error).rpartition(" ")[2].strip("'\"")
+        return grp.getgrnam(name).gr_gid
+    except KeyError:
         raise ConfigError(
             f"groups names {name}, which is no group. Create it with groupadd."
         ) from None
@@ -41,8 +44,10 @@ class Admission:
     def local_user(self, peer: Credentials) -> str:
         user = self.vouched_for(name_of(peer.uid))
         if user not in self._owners and self.groups.isdisjoint(peer.groups):
-            names = " or ".join(self._daemon.config.groups or ["its own"])
-            raise Denied(f"This daemon serves the group {names}. Ask to join it, and log in again.")
+            if (listed := self._daemon.config.groups) == []:
+                raise Denied("This daemon serves no group, and so only its own user.")
+            whom = f"the group {' or '.join(listed)}" if listed else "its own group"
+            raise Denied(f"This daemon serves {whom}. Ask to join it, and log in again.")
         return user
 
     def vouched_for(self, user: str) -> str:

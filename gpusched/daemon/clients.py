@@ -33,6 +33,7 @@ class Client(Peer):
         credentials: Credentials | None,
         disconnect: Callable[[], None],
         is_resuming: bool,
+        is_keepers: bool,
     ) -> None:
         """An agent's client has no credentials of its own."""
         super().__init__(daemon.loop)
@@ -44,11 +45,10 @@ class Client(Peer):
         self._backlog = deque[messages.FromClient]() if is_resuming else None
         self._definitions: int | None = None
         daemon.clients[self.id] = self
-        daemon.tell(events.ClientJoined(self.id, user, daemon.config.quota_of(user)))
+        daemon.tell(events.ClientJoined(self.id, user, daemon.config.quota_of(user), is_keepers))
 
     def welcome(self) -> messages.Welcome:
-        config = self._daemon.config
-        jobs = min(config.max_queued_jobs, config.quota_of(self.user).queued_jobs)
+        config, jobs = self._daemon.config, self._daemon.state.clients[self.id].credit
         sizes = int(config.max_queued_memory), int(config.spill_memory)
         return messages.Welcome(self.token, jobs, *sizes, self.id, self.user)
 

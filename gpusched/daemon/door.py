@@ -8,7 +8,7 @@ import socket
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpusched.daemon.agents import Agent
+from gpusched.daemon.agents import KEEPER, Agent
 from gpusched.daemon.clients import Client
 from gpusched.daemon.loop import log
 from gpusched.daemon.side_connection import SideConnection
@@ -45,7 +45,10 @@ class Door:
         address = self._daemon.address
         if not address.startswith("ipc://@"):
             for path in (address.removeprefix("ipc://"), side.side_path(address)):
-                os.chmod(path, 0o660 if self._daemon.config.groups is None else 0o666)
+                try:
+                    os.chmod(path, 0o660 if self._daemon.config.groups is None else 0o666)
+                except FileNotFoundError:
+                    log.error("%s has been removed, so nobody can connect until a restart.", path)
 
     def close(self) -> None:
         self._files.close()
@@ -119,7 +122,7 @@ class Connection(SideConnection):
             return holder
         if hello.token and not (isinstance(holder, Agent) and hello.user):
             raise Denied("The credential is unknown, or has been used.")
-        if daemon.is_stopping:
+        if daemon.is_stopping and hello.is_resuming:  # it should wait for the next daemon
             raise Unavailable("The daemon is stopping.")
         peer = None if hello.token else side.peer(self._socket)
         user = (
@@ -127,4 +130,5 @@ class Connection(SideConnection):
         )
         if (known := daemon.state.users.get(user)) and known.clients >= _MAX_CLIENTS:
             raise Denied(f"A user may have {_MAX_CLIENTS:,} clients at a time.")
-        return Client(daemon, user, peer, self.disconnect, hello.is_resuming)
+        is_keepers = isinstance(holder, Agent) and holder.role == KEEPER
+        return Client(daemon, user, peer, self.disconnect, hello.is_resuming, is_keepers)

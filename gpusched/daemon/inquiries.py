@@ -120,11 +120,15 @@ def _steer(
 def _cancel(daemon: "Daemon", user: str, is_admin: bool, order: messages.CancelNamed) -> int:
     """A name means the caller's own jobs unless it says whose, since users' names may clash."""
     found = reports.named(daemon.state, order.user or user, order.job)
+    # The keeper counts its own by their items.
+    uncounted = sum(len(tasks) for client, tasks in found if client.is_keepers)
     found = found or reports.with_id(daemon.state, order.user or None, order.job)
     if not is_admin and (
         order.user not in ("", user) or any(c.user.name != user for c, _ in found)
     ):
         raise Denied("Only an admin may cancel another user's job.")
     for client, tasks in found:
+        if client.user.name != user:
+            log.info("%s cancels %d of %s's jobs.", user, len(tasks), client.user.name)
         daemon.tell(events.ClientSent(client.id, messages.Cancel(0, [t.job.id for t in tasks])))
-    return sum(len(tasks) for _, tasks in found)
+    return sum(len(tasks) for _, tasks in found) - uncounted

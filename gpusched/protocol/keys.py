@@ -44,7 +44,7 @@ def read_secret(path: Path) -> str:
 
 def ensure_secret(path: Path) -> str:
     """An existing one is never replaced."""
-    if not path.exists():
+    if not os.path.exists(path):
         _write(path, new_secret() + "\n")
     return read_secret(path)
 
@@ -62,7 +62,7 @@ def split_address(address: str) -> tuple[str, str]:
 def _write(path: Path, text: str) -> None:
     """Root's files go to the owner of their folder, which is the daemon."""
     try:
-        made = [folder for folder in reversed(path.parents) if not folder.exists()]
+        made = [folder for folder in reversed(path.parents) if not os.path.exists(folder)]
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         partial = path.with_name(f".{path.name}.{os.getpid()}")
         with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:

@@ -316,6 +316,12 @@ class Progressed(Message):
     repeats: int
 
 
+class Credit(Message):
+    """It replaces the Welcome's."""
+
+    max_jobs: int
+
+
 Release = ReleaseKernel | ReleaseFixed | ReleaseArray
 ForScheduler = Submit | Cancel | CreateArray | DefinePlan | FailureSeen | Release
 Question = AskStatus | AskStats | AskActivity | AskSpans | ListJobs | Explain
@@ -323,7 +329,7 @@ Inquiry = Question | CancelNamed | Drain | Condemn
 FromClient = ForScheduler | Inquiry | Keeping | ListDevices | Resume | Compile | Inspect
 Report = StatusIs | StatsAre | ActivityIs | SpansAre | JobsAre | Explained
 Answer = Devices | Compiled | Inspected | Planned | Report | Keeping | Acknowledged | Refused
-ToClient = Finished | Failed | Progressed | Answer
+ToClient = Finished | Failed | Progressed | Credit | Answer
 
 
 # Between the scheduler and its processes.

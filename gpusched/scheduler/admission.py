@@ -5,6 +5,7 @@ from gpusched.protocol import messages
 from gpusched.protocol.jobs import ARRAY, TRANSFER
 from gpusched.protocol.kernels import Binary
 from gpusched.protocol.messages import Problem
+from gpusched.quotas import Quota
 from gpusched.scheduler import endings, fairness, order, storage
 from gpusched.scheduler.costs import Speeds
 from gpusched.scheduler.events import ToClient
@@ -142,12 +143,33 @@ def _refusal(state: State, client: Client, submit: messages.Submit) -> Error | N
                 return ProtocolError("A job's resident array has been freed.")
     if len(client.tasks) + len(ids) > state.max_jobs:
         return Denied(f"A client may have {state.max_jobs:,} unfinished jobs (max_queued_jobs).")
-    excess = (user := client.user).jobs + len(ids) - user.quota.queued_jobs
-    if excess > 0 and excess > _running_calls(state, user):
+    user = client.user
+    if user.jobs + len(ids) > user.quota.queued_jobs and _is_over_quota(state, client, len(ids)):
         return Denied(
             f"{user.name} may have {user.quota.queued_jobs:,} unfinished jobs (queued_jobs)."
         )
     return None
+
+
+def _is_over_quota(state: State, client: Client, more: int) -> bool:
+    """Detached items give way, since they can wait on disk. A lone client waits by itself."""
+    user = client.user
+    counted = user.jobs
+    if not client.is_keepers:
+        counted -= sum(
+            len(c.tasks) for c in state.clients.values() if c.is_keepers and c.user is user
+        )
+    limit = client.credit if counted == len(client.tasks) else user.quota.queued_jobs
+    return counted + more - limit > _running_calls(state, user)
+
+
+def change_quota(state: State, user: User, quota: Quota) -> None:
+    user.quota = quota
+    credit = state.credit_of(user)
+    for client in state.clients.values():
+        if client.user is user:
+            client.credit = max(client.credit, credit)
+            state.actions.append(ToClient(client.id, messages.Credit(credit)))
 
 
 def _running_calls(state: State, user: User) -> int:

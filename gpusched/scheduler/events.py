@@ -47,6 +47,7 @@ class ClientJoined(Struct):
     client: int
     user: str
     quota: Quota = Quota()
+    is_keepers: bool = False
 
 
 class ClientLeft(Struct):

@@ -43,9 +43,11 @@ def step(state: State, event: events.Event, now: float) -> list[events.Action]:
             transfer = Kernel("A resident array's copy", None, runs_alone=True)
             user = state.users.setdefault(event.user, User(event.user, event.quota))
             user.clients += 1
-            state.clients[event.client] = Client(event.client, user, kernels={TRANSFER: transfer})
+            client = state.clients[event.client] = Client(event.client, user)
+            client.kernels[TRANSFER], client.is_keepers = transfer, event.is_keepers
+            client.credit = state.credit_of(user)
         case events.QuotaChanged():
-            state.users[event.user].quota = event.quota
+            admission.change_quota(state, state.users[event.user], event.quota)
             _fail_unplaceable(state)
         case events.WorkerDrained() if worker := state.workers.get(event.worker):
             worker.is_drained = event.is_drained

@@ -282,6 +282,8 @@ class Client:
     failures: WeakValueDictionary[int, Failure] = field(default_factory=WeakValueDictionary)
     crews: dict[Task, Crew] = field(default_factory=dict)
     present: bool = True
+    is_keepers: bool = False  # it runs detached jobs
+    credit: int = 0  # the most jobs that it was ever allowed, since it hears of a cut late
 
 
 @dataclass(eq=False, kw_only=True)
@@ -387,6 +389,10 @@ class State:
             if not user.is_waiting:
                 self.await_turn(user)
         return queue
+
+    def credit_of(self, user: User) -> int:
+        """How many unfinished jobs each of that user's clients may have."""
+        return min(self.max_jobs, user.quota.queued_jobs)
 
     def await_turn(self, user: User) -> None:
         user.is_waiting = True

@@ -56,6 +56,8 @@ def test_sigterm_lets_jobs_end_until_the_deadline(device):
         client.why("endless")
         service.process.terminate()
         assert service.notices.recv(100).startswith(b"STOPPING=1")
+        with gs.connect(service.address) as late:
+            assert late.status().is_stopping
         assert short.result()["count"] == 1
         assert isinstance(endless.exception(), gs.Unavailable)
         assert service.process.wait() == 0
@@ -65,8 +67,12 @@ def test_sighup_reloads_limits_and_a_bad_file_changes_nothing(device, capfd):
     with Service(devices=[device]) as service, gs.connect(service.address) as client:
         service.reload(devices=[device], **{"quota.running_time": "0.2s"})
         service.reload(devices=[device], **{"quota.runing_time": "1h"})
+        service.reload(devices=[device], **{"quota.queued_jobs": 10**20})
         with pytest.raises(gs.JobTimeout):
             spinner(client)(TOO_LONG, gs.out(1))
+        os.unlink(service.address.removeprefix("ipc://"))
+        service.reload(devices=[device])
+        assert not client.status().is_stopping
     assert "Did you mean running_time?" in capfd.readouterr().err
 
 

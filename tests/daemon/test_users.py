@@ -10,7 +10,7 @@ import gpusched as gs
 from gpusched.sandbox import is_available as can_confine
 from gpusched_client.connecting import open_link
 from gpusched_client.local_link import LocalLink
-from support import Service, eventually, floats, free_port, program, saxpy_over, spinner
+from support import Service, command, eventually, floats, free_port, program, saxpy_over, spinner
 
 needs_root = pytest.mark.skipif(os.getuid() != 0, reason="needs root, to be other users")
 pytestmark = pytest.mark.skipif(not can_confine(), reason="sharing needs Landlock")
@@ -71,11 +71,16 @@ attempt(client.cancel, "secret", "50001"), attempt(client.resume, 0)"""
         hidden = ["NoSuchJob", "NoSuchJob"]
         assert seen == ["[]", *hidden, "0", *hidden, "0", *hidden, "Denied", "Denied", "Denied"]
         assert {job.user for job in admin.jobs()} == {"50001"}
+        assert admin.cancel(kept, user="50002") == 0
+        with pytest.raises(gs.NoSuchJob):
+            admin.job(kept).rerun_failed()
         admin.resume(0)
         fetch = "print(gs.connect(sys.argv[1]).job('secret').result()['y'])"
         assert as_uid(50001, [os.getgid()], fetch, service.address) == ["[3.]"]
         with pytest.raises(gs.NoSuchJob):
             admin.job(kept).result()
+        assert service.command("delete", kept).returncode == 0
+        assert admin.jobs() == []
 
 
 @needs_root
@@ -154,6 +159,39 @@ def test_quotas_name_themselves(device):
             saxpy_over(second, 1)(1, floats(1), floats(1), 1)
         client.resume(0)
         assert all(job.result()["y"] == 2 for job in jobs)
+
+
+def test_a_lone_client_waits_beside_its_sweep_and_after_its_quota_is_cut(device):
+    with (
+        Service(devices=[device], **{"quota.queued_jobs": 100}) as service,
+        gs.connect(service.address) as client,
+    ):
+        launch, item = saxpy_over(client, 1), {"a": 1, "x": floats(1), "y": floats(1), "n": 1}
+        client.drain(0)
+        launch.options(detach=True, name="mixed").map([item] * 20)
+        eventually(lambda: client.status().users[0].waiting)
+        jobs = [launch.submit(**item) for _ in range(98)]
+        service.reload(devices=[device], **{"quota.queued_jobs": 10})
+        client.resume(0)
+        jobs += [launch.submit(**item) for _ in range(200)]
+        assert all(job.result()["y"] == 2 for job in jobs)
+        assert client.job("mixed").wait().done == 20
+        assert client.session.welcome.max_jobs == 10
+
+
+def test_an_array_can_be_read_after_its_quota_is_cut(device):
+    with Service(devices=[device]) as service, gs.connect(service.address) as client:
+        held = client.put(values := np.arange(3 << 20, dtype=np.int32))
+        held.get(0)
+        service.reload(devices=[device], **{"quota.device_memory": "8 MiB"})
+        assert np.array_equal(held.get(), values)
+
+
+@needs_root
+def test_root_puts_no_keys_where_another_users_daemon_will_not_look(tmp_path):
+    (config := tmp_path / "config.toml").write_text('tcp_address = "127.0.0.1:7411"')
+    os.chown(config, 50001, 50001)
+    assert "set state_dir" in command("keys", "list", "--config", config).stderr
 
 
 def test_nobody_can_name_another_user_or_pose_as_a_worker(cpu_client):

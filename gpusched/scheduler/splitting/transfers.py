@@ -37,15 +37,15 @@ def transfer(state: State, crew: Crew) -> Steps[Tally]:
 def _pieces(state: State, array: Array, wanted: Range) -> list[tuple[Range, Worker | None]]:
     """Each goes to the worker that holds it. The rest is spread in the order of the rows."""
     rest, pieces = Ranges(*wanted), list[tuple[Range, Worker | None]]()
+    user = array.client.user
     for copy in array.copies:
-        if isinstance(copy.store, Worker) and copy.store.takes_jobs:
+        store = copy.store  # which may hold more than a quota that has since been lowered
+        if isinstance(store, Worker) and store.takes_jobs and copy.charge <= store.memory_for(user):
             for piece in [piece for gap in rest for piece in storage.landed(copy, gap)]:
-                pieces.append((piece, copy.store))
+                pieces.append((piece, store))
                 rest.remove(*piece)
     workers = [worker for worker in state.workers.values() if worker.takes_jobs and worker.memory]
-    step = min(
-        [_LARGEST_PIECE, *(max(worker.memory_for(array.client.user) // 8, 1) for worker in workers)]
-    )
+    step = min([_LARGEST_PIECE, *(max(worker.memory_for(user) // 8, 1) for worker in workers)])
     for start, end in rest:
         for first in range(start, end, step):
             worker = workers[first * len(workers) // array.size] if workers else None

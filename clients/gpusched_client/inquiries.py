@@ -79,6 +79,13 @@ class Inquiries:
     def cancel(self, job: str, user: str = "") -> int:
         """By id, or all of that name. An admin may say whose. Gives how many were stopped."""
         kept, job, user = 0, label(job), label(user)
+        own = self.session.welcome.user
+        if (
+            not user
+            and (like := self._explain(job))
+            and (like.job.name, like.job.user) == (job, own)
+        ):
+            user = own  # or an admin's job named "d1" would take another's detached one with it
         try:
             with contextlib.suppress(NoSuchJob):
                 kept = keeping.ask(self.session, detached.Order(job, "cancel", user)).count

@@ -72,6 +72,8 @@ attempt(client.cancel, "secret", "50001"), attempt(client.resume, 0)"""
         assert seen == ["[]", *hidden, "0", *hidden, "0", *hidden, "Denied", "Denied", "Denied"]
         assert {job.user for job in admin.jobs()} == {"50001"}
         assert admin.cancel(kept, user="50002") == 0
+        saxpy_over(admin, 1).options(name=kept).submit(1, floats(1), floats(1), 1)
+        assert admin.cancel(kept) == 1
         with pytest.raises(gs.NoSuchJob):
             admin.job(kept).rerun_failed()
         admin.resume(0)

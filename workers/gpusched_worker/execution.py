@@ -53,7 +53,11 @@ class Execution(Work):
             if is_call and route.size <= SCRATCH_BYTES:
                 shared.remember(key, route)
         elif graph := repeats.graph_for(self, run, route, launcher):
-            return (yield from repeats.perform(self, graph, route, launcher))
+            yield from repeats.perform(self, graph, launcher)
+            started, uploaded, computed, ended = marks = self.lane.graph_marks
+            up = started if route.size else uploaded, uploaded
+            down = computed if route.riders.after else ended, ended
+            return self._times(route, up, [(1, uploaded, computed)], down, marks)
         for span in route.zeroed:  # before the uploads, where it costs least
             self.device.zero(span.address, span.size, self.stream)
         if launch.fixed:
@@ -117,8 +121,15 @@ class Execution(Work):
             lane.hold("download", ended)
         return started, ended
 
-    def _times(self, route: Route, up: Marks, timed: list[Timed], down: Marks) -> Measured:
-        lead, jobs = self.lane.read_marks(), len(self._run.jobs)
+    def _times(
+        self,
+        route: Route,
+        up: Marks,
+        timed: list[Timed],
+        down: Marks,
+        marks: list[Event] | None = None,
+    ) -> Measured:
+        lead, jobs = self.lane.read_marks(marks), len(self._run.jobs)
         has_uploads = route.uploads or route.riders.has_uploads or self._textures
         first = self._keeping_started or (up[0] if has_uploads else None)
         upload = lead[id(up[0])] - lead[id(up[1])] + self._keeping_seconds

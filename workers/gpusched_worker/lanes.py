@@ -33,9 +33,9 @@ class Lane:
         self._device.record(event, self.stream)
         return event
 
-    def read_marks(self) -> dict[int, float]:
+    def read_marks(self, marks: list[Event] | None = None) -> dict[int, float]:
         """By each one's identity, the seconds from it to the last, which has been reached."""
-        later, *earlier = self.events[self._used - 1 :: -1]
+        later, *earlier = marks[::-1] if marks else self.events[self._used - 1 :: -1]
         found = {id(later): (seconds := 0.0)}
         for event in earlier:
             found[id(event)] = seconds = seconds + self._device.elapsed(event, later)

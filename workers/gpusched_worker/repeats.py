@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from gpusched.protocol.jobs import Job, Measured
+from gpusched.protocol.jobs import Job
 from gpusched.protocol.messages import Run
 from gpusched_worker.device import Device, Graph
 from gpusched_worker.kernels import Launcher
@@ -40,9 +40,9 @@ def _enqueue(
     device.record_in_graph(ended, stream)
 
 
-def perform(work: Work, graph: Graph, route: Route, launcher: Launcher) -> Steps[Measured]:
-    board, elapsed, riders = work.shared.board, work.device.elapsed, route.riders
-    started, uploaded, computed, ended = work.lane.graph_marks
+def perform(work: Work, graph: Graph, launcher: Launcher) -> Steps[None]:
+    """The lane's graph marks then hold its times."""
+    board, (*_, computed, ended) = work.shared.board, work.lane.graph_marks
     work.note_all_launched(has_waited=work.lane.queue_at(*launcher.gates))
     graph.launch(work.stream)
     for gate in launcher.gates:
@@ -52,11 +52,3 @@ def perform(work: Work, graph: Graph, route: Route, launcher: Launcher) -> Steps
     board.note(work.id, 2)
     if number := board.take_lanes_overrun(work.lane.number):
         work.overruns = {0: describe([(launcher.kernels[0].info, number)])}
-    upload = elapsed(started, uploaded) if route.size else 0.0
-    kernel, download = elapsed(uploaded, computed), elapsed(computed, ended) * bool(riders.after)
-    leads = (
-        upload + kernel + download if riders.has_uploads else None,
-        kernel + download,
-        download if riders.after else None,
-    )
-    return work.measured(ended, leads, upload, download, [(1, kernel)])

@@ -190,7 +190,7 @@ def _ways(system: str, stack: ExitStack) -> dict[str, Way]:
     return ours(stack.enter_context(client))
 
 
-def _seconds(way: Way, jobs: list[Job]) -> float:
+def _seconds(way: Way, jobs: list[Job], least: int) -> float:
     """A job, in the better of two equal rounds, since a longer one first has to find memory."""
 
     def timed(count: int) -> float:
@@ -199,7 +199,7 @@ def _seconds(way: Way, jobs: list[Job]) -> float:
         return perf_counter() - start
 
     require(np.array_equal(way(jobs), jobs[-1].expected()))
-    count, tries = len(jobs), 2 if jobs[0].n < _HUGE else 1
+    count, tries = max(len(jobs), least), 2 if jobs[0].n < _HUGE else 1
     while (elapsed := min(timed(count) for _ in range(tries))) < _SECONDS:
         count *= 3
     return elapsed / count
@@ -216,7 +216,8 @@ def measure(system: str, titles: list[str], names: list[str]) -> None:
                     name not in ("call", "split") or system not in _WITH_HUGE
                 )
                 if name in names and not (is_unlike or is_huge):
-                    print(json.dumps([title, f"{system}: {name}", _seconds(way, jobs)]), flush=True)
+                    seconds = _seconds(way, jobs, 10 * _THREADS if name == "threads" else 1)
+                    print(json.dumps([title, f"{system}: {name}", seconds]), flush=True)
 
 
 def main() -> None:

@@ -56,14 +56,17 @@ def _content(source: PathLike | bytes) -> tuple[str, str | bytes]:
         return _TEXT_NAME, _clean(_TEXT_NAME, source)
     if not isinstance(source, str | os.PathLike):
         raise CompileError(f"A source is CUDA C++ text or a path, not {type(source).__name__}.")
-    path = Path(source.strip() if isinstance(source, str) else source).expanduser().absolute()
+    path = Path(os.path.expanduser(source.strip() if isinstance(source, str) else source))
+    path = path.absolute()
     is_binary = path.suffix.lower() in _BINARY_SUFFIXES
     return str(path), _read(path) or b"\0" if is_binary else _read_text(path)
 
 
 def _is_path(text: str) -> bool:
-    is_one_word = bool(re.fullmatch(r"[\w./~-]+", text))
-    return is_one_word or ("\n" not in text and text.lower().endswith(_SUFFIXES))
+    is_code = "\n" in text or "__global__" in text
+    return not is_code and bool(
+        text.lower().endswith(_SUFFIXES) or re.fullmatch(r"[\w./~-]+", text)
+    )
 
 
 def _read(path: Path) -> bytes:
@@ -95,7 +98,7 @@ def _clean(path: str, text: str) -> str:
 
 def _with_headers(main: str, text: str, include_dirs: list[PathLike]) -> dict[str, str]:
     """Each `#include` that finds a file is rewritten to that file's full path."""
-    folders = [Path(folder).expanduser() for folder in include_dirs]
+    folders = [Path(os.path.expanduser(folder)) for folder in include_dirs]
     for folder in folders:
         if not folder.is_dir():
             raise CompileError(f"The include folder {folder} does not exist.")

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from gpusched.daemon import inquiries
 from gpusched.daemon.compilers import Outcome, Request
 from gpusched.daemon.loop import Peer
-from gpusched.errors import CompileError, Denied, Error, ProtocolError
+from gpusched.errors import CompileError, Denied, Error, ProtocolError, Unavailable
 from gpusched.protocol import messages
 from gpusched.protocol.codec import Decoder
 from gpusched.protocol.side import Credentials
@@ -40,20 +40,22 @@ class Client(Peer):
         self._daemon, self.user, self.credentials = daemon, user, credentials
         self.id, self.disconnect = next(daemon.client_numbers), disconnect
         self.segments: set[int] = set()
-        self._compiles = 0
+        self._compiles, self._is_late = 0, daemon.is_stopping
         # While it resumes, its messages are taken one at a time.
         self._backlog = deque[messages.FromClient]() if is_resuming else None
         self._definitions: int | None = None
         daemon.clients[self.id] = self
-        daemon.tell(events.ClientJoined(self.id, user, daemon.config.quota_of(user), is_keepers))
+        quota = daemon.config.quota_of(user)
+        daemon.tell(events.ClientJoined(self.id, user, quota, is_keepers, is_resuming))
 
     def welcome(self) -> messages.Welcome:
-        config, jobs = self._daemon.config, self._daemon.state.clients[self.id].credit
+        config, state = self._daemon.config, self._daemon.state
+        jobs = state.credit_of(state.users[self.user])
         sizes = int(config.max_queued_memory), int(config.spill_memory)
         return messages.Welcome(self.token, jobs, *sizes, self.id, self.user)
 
     def send(self, message: messages.Message) -> bool:
-        if not (sent := super().send(message)):
+        if not (sent := super().send(message)) and type(message) is not messages.Credit:
             self.disconnect()  # a lost result would leave it waiting for ever
         return sent
 
@@ -84,6 +86,9 @@ class Client(Peer):
 
     def _obey(self, message: messages.FromClient) -> None:
         match message:
+            case messages.Submit() if self._is_late:
+                problem = messages.Problem.of(Unavailable("The daemon is stopping."))
+                self.send(messages.Failed([job.id for job in message.jobs], problem))
             case messages.Submit():
                 if not self._daemon.is_stopping:  # or its client sends it to the next daemon
                     self._daemon.tell(events.ClientSent(self.id, message))

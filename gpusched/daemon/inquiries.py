@@ -88,6 +88,7 @@ def answer(
         case messages.ListJobs():
             send(messages.JobsAre(request, reports.jobs(state, visible, inquiry.most)))
         case messages.Explain():
+            visible = user if reports.named(state, user, inquiry.job) else visible
             send(messages.Explained(request, reports.explain(state, visible, inquiry.job)))
         case messages.CancelNamed():
             send(messages.Acknowledged(request, _cancel(daemon, user, is_admin, inquiry)))

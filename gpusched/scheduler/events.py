@@ -48,6 +48,7 @@ class ClientJoined(Struct):
     user: str
     quota: Quota = Quota()
     is_keepers: bool = False
+    is_resuming: bool = False  # with as many jobs as an earlier daemon allowed it
 
 
 class ClientLeft(Struct):

@@ -45,7 +45,7 @@ def step(state: State, event: events.Event, now: float) -> list[events.Action]:
             user.clients += 1
             client = state.clients[event.client] = Client(event.client, user)
             client.kernels[TRANSFER], client.is_keepers = transfer, event.is_keepers
-            client.credit = state.credit_of(user)
+            client.credit = state.max_jobs if event.is_resuming else state.credit_of(user)
         case events.QuotaChanged():
             admission.change_quota(state, state.users[event.user], event.quota)
             _fail_unplaceable(state)

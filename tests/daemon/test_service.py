@@ -58,6 +58,8 @@ def test_sigterm_lets_jobs_end_until_the_deadline(device):
         assert service.notices.recv(100).startswith(b"STOPPING=1")
         with gs.connect(service.address) as late:
             assert late.status().is_stopping
+            with pytest.raises(gs.Unavailable, match="is stopping"):
+                late.put(floats(1)).get()
         assert short.result()["count"] == 1
         assert isinstance(endless.exception(), gs.Unavailable)
         assert service.process.wait() == 0

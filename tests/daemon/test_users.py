@@ -179,6 +179,11 @@ def test_a_lone_client_waits_beside_its_sweep_and_after_its_quota_is_cut(device)
         assert all(job.result()["y"] == 2 for job in jobs)
         assert client.job("mixed").wait().done == 20
         assert client.session.welcome.max_jobs == 10
+        client.drain(0)
+        jobs = [launch.submit(**item) for _ in range(10)]
+        service.configure(devices=[device], **{"quota.queued_jobs": 2})
+        service.restart()
+        assert all(job.result()["y"] == 2 for job in jobs)
 
 
 def test_an_array_can_be_read_after_its_quota_is_cut(device):

@@ -84,7 +84,15 @@ def test_a_cut_binary_is_refused(compiler, target, binaries, form):
             build(compiler, target, binaries[form][:length])
 
 
-@pytest.mark.parametrize("typed", ["__global__ void saxpy(\n{});", "{};", "// x, y\n{} /* ; */"])
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "__global__ void saxpy(\n{});",
+        "{};",
+        "void __launch_bounds__(256) saxpy({}) {{",
+        "// x, y\n{} /* ; */",
+    ],
+)
 def test_a_signature_as_people_paste_it(compiler, target, binaries, typed):
     info = build(compiler, target, binaries["cubin"], typed.format(SIGNATURE))
     assert info.signature == f"saxpy({SIGNATURE})"

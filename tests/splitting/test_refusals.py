@@ -139,3 +139,17 @@ def test_an_array_that_could_not_be_spilled_midway_stays_whole(device):
         with pytest.raises(gs.OutOfMemory, match="spill_memory"):
             launch.options(shards=1)(y)
         assert (y.get() == 1).all()
+
+
+def test_a_trial_has_the_jobs_timeout_and_leaves_the_array_whole(trio, device):
+    wait = "if (!threadIdx.x) for (long long t = clock64(); clock64() - t < 100000000;);"
+    kernel = trio.kernel(f"__global__ void k(int* y) {{ {INDEX} {wait} y[i]++; }}")
+
+    def run(blocks, y):
+        kernel[blocks, 1024].options(timeout=0.3, device=0).split(y=gs.rows(halo=1))(y)
+
+    one_wave, many_waves = (1, 8) if device == "cpu" else (16, 8000)
+    run(one_wave, gs.out(into=trio.zeros(one_wave * 1024, "i4")))
+    with pytest.raises(gs.JobTimeout):
+        run(many_waves, y := trio.put(np.ones(many_waves * 1024, "i4")))
+    assert (y.get() == 1).all()

@@ -184,6 +184,11 @@ def test_one_inner_block_that_writes_its_halo_costs_no_data(trio, place):
     )
     in_three(kernel[60, 32], y=gs.rows(halo=1))(y := place(np.ones(1920, "i4")))
     assert np.asarray(y).tolist() == [2] * 95 + [1] + [2] * 1824
+    kernel = trio.kernel(
+        f"__global__ void k(int* y, int* z) {{ {INDEX} y[i]--; if (i == 95) z[96] = 7; }}"
+    )
+    result = in_three(kernel[60, 32], y=gs.rows(), z=gs.rows(halo=1))(y, gs.out(1920))
+    assert (np.asarray(y).sum(), result["z"][96]) == (1919, 7)
 
 
 @pytest.mark.parametrize(

@@ -89,11 +89,13 @@ class Description:
                     raise ValueError(part.name)
             self.operands.append(operand)
 
+    def halo_writers(self) -> list[Operand]:
+        """The written arrays that have a halo."""
+        return [o for o in self.operands if o.access & WRITE and o.part.rows and o.part.rows.halo]
+
     def merge_halo_writers(self) -> bool:
-        """Treat the written arrays that have a halo as undeclared, if all of them can be."""
-        writers = [
-            o for o in self.operands if o.access & WRITE and o.part.rows and o.part.rows.halo
-        ]
+        """Treat them as undeclared, if all of them can be."""
+        writers = self.halo_writers()
         if not writers or not all(operand.part.merge for operand in writers):
             return False
         for operand in writers:

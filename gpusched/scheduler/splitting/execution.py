@@ -1,6 +1,7 @@
 """One split job, from its trials to the joining of its results."""
 
 from collections import defaultdict
+from itertools import chain, zip_longest
 from math import isnan
 
 from msgspec.structs import replace
@@ -79,7 +80,7 @@ class _Attempt:
         if any(operand.part.rows for operand in in_place):
             self._check_room(in_place)
             if self._is_checked:
-                yield from self._try_out(in_place)
+                yield from self._try_out()
             self._begin_effects([operand for operand in in_place if operand.part.rows])
         if any(operand.target and operand.part.rows for operand in job.operands):
             crew.task.tear()
@@ -109,20 +110,34 @@ class _Attempt:
             )
             raise Halt(Problem.of(error))
 
-    def _try_out(self, written: list[Operand]) -> Steps[None]:
-        """On copies, so that a wrong declaration is found before it costs data.
+    def _try_out(self) -> Steps[None]:
+        """On copies, so that a wrong declaration is found before it costs data."""
+        rounds = list(zip_longest(*map(self._trials_of, self._dealer.shares)))
+        for trials in rounds if self._launch.timeout else [chain(*rounds)]:
+            for share, slices in filter(None, trials):
+                self._add(share, slices, None)
+            for news in (yield from crews.all_news(self._crew)):
+                self._count_time(crews.times_of(news, 0, 0))
+        self._spent.clear()
 
-        Any block may rightly write a halo, which needs another way of splitting, so then all run.
-        """
-        has_halo = any(operand.part.rows and operand.part.rows.halo for operand in written)
-        samples = sorted({0, self._job.slices // 2, self._job.slices - 1})
-        for share in self._dealer.shares:
-            own, size = range(share.start, share.end), 1
-            if has_halo:
-                size = max(min(len(own) // _TRIALS_A_SHARE, share.most), 1)
-            for first in own[::size] if has_halo else filter(own.__contains__, samples):
-                self._add(share, (first, min(first + size, share.end)), None)
-        yield from crews.all_news(self._crew)
+    def _trials_of(self, share: Share) -> list[tuple[Share, Range]]:
+        """Any block may rightly write a halo, which needs another way to split, so then all run."""
+        own, slices = range(share.start, share.end), self._job.slices
+        if not self._job.halo_writers():
+            return [(share, (i, i + 1)) for i in sorted({0, slices // 2, slices - 1}) if i in own]
+        # Whole waves, or they would take longer than the job, and might pass its timeout.
+        waves = max(len(own) // _TRIALS_A_SHARE // share.least, 1)
+        job, worker = self._job, self._state.workers.get(share.worker)
+        room = worker.memory_for(job.user) - job.bytes_on_each() if worker else 0
+        fitting = room // 3 // max(job.bytes_a_slice(True) + job.bytes_a_slice(False), 1)
+        size = max(min(waves * share.least, share.most, fitting), 1)
+        return [(share, (first, min(first + size, share.end))) for first in own[::size]]
+
+    def _count_time(self, times: ShardTimes) -> None:
+        if self._launch.timeout and not isnan(times.kernel):
+            self._spent[times.device] += times.kernel
+            if self._spent[times.device] >= self._launch.timeout:
+                raise Halt(_timeout_of(self._job))
 
     def _begin_effects(self, written: list[Operand]) -> None:
         self.has_effects = self._crew.has_effects = True
@@ -145,10 +160,7 @@ class _Attempt:
             seconds = max(times.kernel, times.download, 0.0 if is_first else times.upload)
             if worker := state.workers.get(news.device):
                 seconds = max(seconds, self._job.crossing(worker, dealer.size_of(news.jobs[0])))
-            if self._launch.timeout and not isnan(times.kernel):
-                self._spent[news.device] += times.kernel
-                if self._spent[news.device] >= self._launch.timeout:
-                    raise Halt(_timeout_of(self._job))
+            self._count_time(times)
             if slices := dealer.finish(news.jobs[0], seconds, state.now):
                 done.append((crews.times_of(news, *slices), news.measured.stdout))
         done.sort(key=lambda each: each[0].first)

@@ -20,7 +20,7 @@ from gpusched_worker.compiler.unit import compile_unit, listing
 _ELF, _FATBIN = b"\x7fELF", b"\x50\xed\x55\xba"
 _FATBIN_ENTRY = struct.Struct("<H2xIQ12xI")  # kind, header size, payload size, architecture
 _PTX_ENTRY = 1
-_PROTOTYPE = re.compile(r'[\w\s":]*\((.*)\)', re.DOTALL)
+_PROTOTYPE = re.compile(r'(?:__launch_bounds__\s*\([^)]*\)|[\w\s":])*\((.*)\)', re.DOTALL)
 _HEADERS_FOR_TYPES = {
     "half": "cuda_fp16.h",
     "bfloat16": "cuda_bf16.h",
@@ -92,7 +92,7 @@ class Precompiled:
 
     def _declared(self, info: KernelInfo, signature: str) -> tuple[Field, ...]:
         signature = TOKEN.sub(lambda token: " " if token["comment"] else token[0], signature)
-        types, semicolon, parameters = signature.rstrip("; \t\r\n").rpartition(";")
+        types, semicolon, parameters = signature.rstrip(";{ \t\r\n").rpartition(";")
         if prototype := _PROTOTYPE.fullmatch(parameters):
             parameters = prototype[1]
         headers = [header for word, header in _HEADERS_FOR_TYPES.items() if word in signature]

@@ -55,6 +55,7 @@ class Client(Peer):
         return messages.Welcome(self.token, jobs, *sizes, self.id, self.user)
 
     def send(self, message: messages.Message) -> bool:
+        """One that is still connecting may miss a Credit, and then keeps its earlier one."""
         if not (sent := super().send(message)) and type(message) is not messages.Credit:
             self.disconnect()  # a lost result would leave it waiting for ever
         return sent

@@ -88,7 +88,8 @@ def answer(
         case messages.ListJobs():
             send(messages.JobsAre(request, reports.jobs(state, visible, inquiry.most)))
         case messages.Explain():
-            visible = user if reports.named(state, user, inquiry.job) else visible
+            if is_admin and reports.named(state, user, inquiry.job):
+                visible = user  # an admin's own names go first
             send(messages.Explained(request, reports.explain(state, visible, inquiry.job)))
         case messages.CancelNamed():
             send(messages.Acknowledged(request, _cancel(daemon, user, is_admin, inquiry)))

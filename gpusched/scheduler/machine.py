@@ -43,9 +43,13 @@ def step(state: State, event: events.Event, now: float) -> list[events.Action]:
             transfer = Kernel("A resident array's copy", None, runs_alone=True)
             user = state.users.setdefault(event.user, User(event.user, event.quota))
             user.clients += 1
-            client = state.clients[event.client] = Client(event.client, user)
-            client.kernels[TRANSFER], client.is_keepers = transfer, event.is_keepers
-            client.credit = state.max_jobs if event.is_resuming else state.credit_of(user)
+            state.clients[event.client] = Client(
+                event.client,
+                user,
+                kernels={TRANSFER: transfer},
+                is_keepers=event.is_keepers,
+                credit=state.max_jobs if event.is_resuming else state.credit_of(user),
+            )
         case events.QuotaChanged():
             admission.change_quota(state, state.users[event.user], event.quota)
             _fail_unplaceable(state)

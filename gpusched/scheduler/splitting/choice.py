@@ -107,7 +107,7 @@ class Choice:
         if moving:
             size = min(max(moving * (end - start) // 8, _SHARD_BYTES[0]), _SHARD_BYTES[1])
             most = min(most, max(size // moving, wave))
-        room = worker.memory_for(self._job.user) - job.bytes_on_each()
+        room = job.room_on(worker)
         if moving or staying * (end - start) > 0.85 * room:
             most = min(most, max(room // (_PIPELINE_DEPTH + 1) // max(moving + staying, 1), 1))
         seconds = self.pace.seconds.get(worker.id)

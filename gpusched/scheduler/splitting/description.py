@@ -120,6 +120,10 @@ class Description:
         )
         return sum(sizes) + self.launch.heap
 
+    def room_on(self, worker: Worker) -> int:
+        """The bytes that are left there for its rows."""
+        return worker.memory_for(self.user) - self.bytes_on_each()
+
     def kept(self, number: int) -> Fixed | None:
         kept = [operand for operand in self.operands if operand.is_kept]
         rows = b"".join(array_row(o.part.pointers[0], o.part.size, o.source, 0) for o in kept)

@@ -128,7 +128,7 @@ class _Attempt:
         # Whole waves, or they would take longer than the job, and might pass its timeout.
         waves = max(len(own) // _TRIALS_A_SHARE // share.least, 1)
         job, worker = self._job, self._state.workers.get(share.worker)
-        room = worker.memory_for(job.user) - job.bytes_on_each() if worker else 0
+        room = job.room_on(worker) if worker else 0
         fitting = room // 3 // max(job.bytes_a_slice(True) + job.bytes_a_slice(False), 1)
         size = max(min(waves * share.least, share.most, fitting), 1)
         return [(share, (first, min(first + size, share.end))) for first in own[::size]]

@@ -20,6 +20,7 @@ from gpusched_worker.compiler.unit import compile_unit, listing
 _ELF, _FATBIN = b"\x7fELF", b"\x50\xed\x55\xba"
 _FATBIN_ENTRY = struct.Struct("<H2xIQ12xI")  # kind, header size, payload size, architecture
 _PTX_ENTRY = 1
+_FOR_ONE_CARD = re.compile(rb"-arch sm_\d+a\b")  # in a cubin's note on the tools that made it
 _PROTOTYPE = re.compile(r'(?:__launch_bounds__\s*\([^)]*\)|[\w\s":])*\((.*)\)', re.DOTALL)
 _HEADERS_FOR_TYPES = {
     "half": "cuda_fp16.h",
@@ -127,7 +128,7 @@ class Precompiled:
         for entry in cubins:
             if entry.image.startswith(_ELF):
                 cubin = Cubin(entry.image)
-                if entry.architecture == card or not cubin.is_for_one_card:
+                if entry.architecture == card or not _FOR_ONE_CARD.search(entry.image):
                     return entry.image if cubin.is_linked else self._link(entry.image)
         # nvJitLink would prefer a compressed cubin, and then leave its kernels out.
         if ptx := b"".join(e.header + e.image for e in old_enough if e.is_ptx):

@@ -1,6 +1,5 @@
 """Reads a cubin's kernels, their resources and their parameters' sizes from its ELF sections."""
 
-import re
 import struct
 from collections.abc import Iterator
 from math import prod
@@ -35,7 +34,6 @@ class Cubin:
         if segments + prod(segment_table) > len(image):  # the driver takes no length
             raise ValueError
         self.architecture: int = (flags >> 8 if image[8] >= 8 else flags) & 0xFF
-        self.is_for_one_card = bool(re.search(rb"-arch sm_\d+a\b", image))  # in the tools' note
         self.is_linked = image[16] == _EXECUTABLE
         rows = [_SECTION.unpack_from(image, table + i * _SECTION.size) for i in range(count)]
         names = [_string(image, rows[names_index][4] + row[0]) for row in rows]

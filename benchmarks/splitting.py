@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -17,18 +16,16 @@ from gpusched.config import has_cards
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 CORES = sorted(os.sched_getaffinity(0))
-THREADS, ROUNDS = 1 << 16, 10_000
-
-
-def seconds_of(action: Callable[[], Any], expected: Any = None, budget: float = 0.5) -> float:
-    return median_seconds(action, lambda got: require(expected is None or got == expected), budget)
+THREADS, ROUNDS, TURNS = 1 << 16, 10_000, 6
 
 
 def churn_seconds(devices: int, access: dict[str, Any]) -> float:
     with gs.local(["cpu"] * devices, spare_context=False) as client:
         whole = client.kernel(SOURCE, "churn_each").over(THREADS)
         expected, split = whole(ROUNDS, gs.out(THREADS))["out"], whole.split(**access)
-        return seconds_of(lambda: split(ROUNDS, gs.out(THREADS))["out"], expected)
+        return median_seconds(
+            lambda: split(ROUNDS, gs.out(THREADS))["out"], lambda got: require(got == expected), 0.5
+        )
 
 
 def scaling() -> None:
@@ -38,6 +35,14 @@ def scaling() -> None:
         print(
             f"{devices} CPU devices, of linear: {shares[0]:.0%} undeclared, {shares[1]:.0%} by rows"
         )
+
+
+def against_the_ideal(whole: gs.Launch, split: gs.Launch) -> tuple[float, float]:
+    """The ratio of two devices' speeds, and how long after the ideal the split job ends."""
+    fast, slow = (whole.options(device=i)(ROUNDS, gs.out(THREADS)) for i in (0, 1))
+    both, alone = split(ROUNDS, gs.out(THREADS)), (fast.timings.kernel, slow.timings.kernel)
+    require(both["out"] == fast["out"])
+    return alone[1] / alone[0], both.timings.total * sum(1 / seconds for seconds in alone) - 1
 
 
 def uneven() -> None:
@@ -51,19 +56,17 @@ def uneven() -> None:
             os.sched_setaffinity(fast, {CORES[0]})
             for pid in (slow, *(rival.pid for rival in rivals)):
                 os.sched_setaffinity(pid, {CORES[-1]})
-            alone = [
-                whole.options(device=i)(ROUNDS, gs.out(THREADS)).timings.kernel for i in (0, 1)
-            ]
-            ideal, split = 1 / sum(1 / seconds for seconds in alone), whole.split(out=gs.rows())
-            first = split(ROUNDS, gs.out(THREADS)).timings.total
-            later = seconds_of(lambda: split(ROUNDS, gs.out(THREADS)))
+            # By turns, so that a change in the host's speed is not taken for the scheduler's loss.
+            split = whole.split(out=gs.rows())
+            first, *later = (against_the_ideal(whole, split) for _ in range(TURNS))
         finally:
             for rival in rivals:
                 rival.kill()
                 rival.wait()
+    ratio, loss = np.median(later, 0)
     print(
-        f"Speeds of 1:{alone[1] / alone[0]:.1f} finish after the ideal by {first / ideal - 1:.1%} "
-        f"on first use, then {later / ideal - 1:.1%}"
+        f"Speeds of 1:{ratio:.1f} finish after the ideal by {first[1]:.1%} on first use, "
+        f"then {loss:.1%}"
     )
 
 
